@@ -1,0 +1,3 @@
+from trio_nsqd.cli.main import main
+
+main()

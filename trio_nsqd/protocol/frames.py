@@ -1,0 +1,62 @@
+"""Frames from server to client: a size, a type and data."""
+
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+
+Bytes = bytes | memoryview
+
+MAGIC = b"  V2"
+RESPONSE, ERROR, MESSAGE = range(3)
+
+FRAME = struct.Struct(">II")
+MESSAGE_HEAD = struct.Struct(">IIqH16s")  # size, type, timestamp in ns, attempts, ID
+HEAD_SIZE = MESSAGE_HEAD.size
+TIMESTAMP_AT, ATTEMPTS_AT, ID_AT = 8, 16, 18
+MAX_ATTEMPTS = 32767  # Python's and JavaScript's clients read the field as signed
+
+_ID_PAGE = 4096
+_ID_ENDINGS = [b"%03x" % number for number in range(_ID_PAGE)]
+_SHARED_HEAD = struct.Struct(">IqH13s")  # what messages of one batch and one page of IDs have in common
+
+
+def response(data: bytes) -> bytes:
+    return FRAME.pack(len(data) + 4, RESPONSE) + data
+
+
+def error(text: object) -> bytes:
+    data = str(text).encode()
+    return FRAME.pack(len(data) + 4, ERROR) + data
+
+
+OK = response(b"OK")
+HEARTBEAT = response(b"_heartbeat_")
+CLOSE_WAIT = response(b"CLOSE_WAIT")
+
+
+def format_id(number: int) -> str:
+    return f"{number:016x}"
+
+
+@lru_cache(maxsize=4096)
+def _size_field(body_size: int) -> bytes:
+    return (body_size + HEAD_SIZE - 4).to_bytes(4)
+
+
+def messages(bodies: Sequence[Bytes], sizes: Sequence[int], first_id: int, timestamp: int) -> bytes:
+    """The frames for a first delivery of `bodies`, with consecutive IDs.
+
+    No bytecode runs per message: each is four ready-made pieces, laid out by slice and joined.
+    """
+    pages = []
+    done = 0
+    while done < len(bodies):
+        page, start = divmod(first_id + done, _ID_PAGE)
+        count = min(_ID_PAGE - start, len(bodies) - done)
+        pieces: list[Bytes] = [_SHARED_HEAD.pack(MESSAGE, timestamp, 1, b"%013x" % page)] * (4 * count)
+        pieces[0::4] = map(_size_field, sizes[done : done + count])
+        pieces[2::4] = _ID_ENDINGS[start : start + count]
+        pieces[3::4] = bodies[done : done + count]
+        pages.append(b"".join(pieces))
+        done += count
+    return b"".join(pages)

@@ -1,0 +1,266 @@
+"""Bytes in, commands out."""
+
+import re
+import struct
+from binascii import unhexlify
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+import attrs
+
+from trio_nsqd.protocol import names
+from trio_nsqd.protocol.commands import Answer, Command, Publish
+from trio_nsqd.protocol.errors import ClientError, shown
+from trio_nsqd.protocol.frames import MAGIC, Bytes
+
+MAX_LINE = 16 << 10
+
+_read_size = struct.Struct(">i").unpack_from
+_FINS = re.compile(rb"(?:FIN [0-9a-f]{16}\n)++").match
+_REQS = re.compile(rb"REQ [0-9a-f]{16}( [0-9]{1,18}\n)(?:REQ [0-9a-f]{16}\1)*+").match
+_OUR_ID = re.compile(rb"[0-9a-f]{16}").fullmatch
+_PUBLISHES = (b"PUB", b"MPUB", b"DPUB")
+_LARGE = 4096  # from this size on, a view of a body is cheaper than a copy
+
+
+@attrs.frozen
+class Limits:
+    message_size: int
+    body_size: int
+    defer: float
+
+
+def parse_name(verb: str, kind: str, param: bytes) -> str:
+    name = param.decode("latin-1")
+    if not names.is_valid(name):
+        raise ClientError(f"E_BAD_{kind.upper()}", f'{verb} {kind} name "{shown(param)}" is not valid')
+    return name
+
+
+def parse_number(verb: str, what: str, param: bytes) -> int:
+    if not param.isdigit() or len(param) > 20:
+        raise ClientError("E_INVALID", f"{verb} could not parse {what} {shown(param)}")
+    return int(param)
+
+
+def _split(line: bytes) -> list[bytes]:
+    return line.removesuffix(b"\n").removesuffix(b"\r").split(b" ")
+
+
+def _parse_publish_line(line: bytes) -> tuple[str, str, int] | None:
+    """Verb, topic and delay in ms; None if this is some other command."""
+    word, *params = _split(line)
+    if word not in _PUBLISHES:
+        return None
+    verb = word.decode()
+    if len(params) < (2 if verb == "DPUB" else 1):
+        raise ClientError("E_INVALID", f"{verb} insufficient number of parameters")
+    topic = parse_name(verb, "topic", params[0])
+    return verb, topic, parse_number(verb, "timeout", params[1]) if verb == "DPUB" else 0
+
+
+_recall_publish_line = lru_cache(maxsize=4096)(_parse_publish_line)
+
+
+def _parse_answer(verb: str, params: list[bytes]) -> Answer:
+    if len(params) < (2 if verb == "REQ" else 1):
+        raise ClientError("E_INVALID", f"{verb} insufficient number of params")
+    if len(params[0]) != 16:
+        raise ClientError("E_INVALID", "invalid message ID")
+    delay = parse_number(verb, "timeout", params[1]) / 1000 if verb == "REQ" else 0.0
+    if _OUR_ID(params[0]):
+        return Answer(verb, (int(params[0], 16),), delay)
+    return Answer(verb, (), delay, shown(params[0]))
+
+
+def _ids(lines: bytes) -> tuple[int, ...]:
+    """The IDs in a run of lines, in three C calls: our IDs have no capitals, so all else can be deleted."""
+    packed = unhexlify(lines.translate(None, b"FINREQ \n"))
+    return struct.unpack(f">{len(packed) >> 3}Q", packed)
+
+
+def _check_size(verb: str, part: str, size: int, limit: int) -> None:
+    """Refuse a "message" or a "body" from its size alone."""
+    if not 0 < size <= limit:
+        what = "body" if part == "body" else "message body"
+        problem = f"{part} too big {size} > {limit}" if size > 0 else f"invalid {what} size {size}"
+        raise ClientError(f"E_BAD_{part.upper()}", f"{verb} {problem}")
+
+
+class MultiBody:
+    """The inside of an MPUB, read as it arrives.
+
+    As in nsqd, the sizes inside decide where it ends, whatever size was declared for the whole.
+    """
+
+    def __init__(self, count: int, limits: Limits) -> None:
+        if not 0 < count <= (limits.body_size - 4) // 5:
+            raise ClientError("E_BAD_BODY", f"MPUB invalid message count {count}")
+        self.bodies: list[Bytes] = []
+        self.missing = count
+        self.need = 0  # bytes without which reading cannot go on
+        self._limits = limits
+        self._length = 4
+
+    @property
+    def size(self) -> int:
+        return self._length - 4 - 4 * len(self.bodies)
+
+    def read(self, data: bytes, start: int) -> int:
+        """Take every whole message from `start` on, and return where they end."""
+        keep, largest, available = self.bodies.append, self._limits.message_size, len(data)
+        before, at, self.need = len(self.bodies), start, 0
+        try:
+            for _ in range(self.missing):
+                (size,) = _read_size(data, at)
+                end = at + 4 + size
+                if not 0 < size <= largest or end > available:
+                    _check_size("MPUB", "message", size, largest)
+                    self.need = 4 + size
+                    break
+                keep(data[at + 4 : end])
+                at = end
+        except struct.error:
+            self.need = 4
+        self.missing -= len(self.bodies) - before
+        self._length += at - start
+        _check_size("MPUB", "body", self._length + self.need, self._limits.body_size)
+        return at
+
+
+class Parser:
+    """One connection's incoming bytes. `feed` it, then call `next` until that returns None."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._data = b""
+        self._at = 0
+        self._arrivals: list[bytes] = []  # joined only once they complete something, so time stays linear
+        self._lacking = 0
+        self._resume: Callable[[], Publish | Answer | Command | None] | None = self._magic
+
+    @property
+    def greeted(self) -> bool:
+        return self._resume != self._magic
+
+    @property
+    def mid_command(self) -> bool:
+        return bool(self._resume or self._arrivals or self._at < len(self._data))
+
+    def feed(self, data: bytes) -> None:
+        if not self._arrivals and self._at == len(self._data):
+            self._data, self._at, self._lacking = data, 0, 0
+            return
+        self._arrivals.append(data)
+        self._lacking -= len(data)
+        if self._lacking <= 0:
+            self._data = b"".join([memoryview(self._data)[self._at :], *self._arrivals])
+            self._at = 0
+            self._arrivals.clear()
+
+    def take_unread(self) -> bytes:
+        """Hand back what follows the last command, as an upgrade of the stream requires."""
+        unread, self._data, self._at = self._data[self._at :], b"", 0
+        return unread
+
+    def next(self) -> Publish | Answer | Command | None:
+        data, at = self._data, self._at
+        if at == len(data):
+            self._data, self._at = b"", 0  # an idle connection keeps no buffer
+            return None
+        if self._lacking > 0:
+            return None
+        if self._resume:
+            return self._resume()
+        if run := _FINS(data, at):
+            self._at = run.end()
+            return Answer("FIN", _ids(run[0]))
+        end = data.find(b"\n", at, at + MAX_LINE) + 1
+        if not end:
+            if len(data) - at >= MAX_LINE:
+                raise ClientError("E_INVALID", f"command line longer than {MAX_LINE} bytes")
+            return None
+        line = data[at:end]
+        if line.startswith(_PUBLISHES):
+            publish = _recall_publish_line(line) if len(line) < 100 else _parse_publish_line(line)
+            if publish:
+                verb, topic, delay = publish
+                return self._mpub(topic, end) if verb == "MPUB" else self._pubs(line, verb, topic, delay)
+        if run := _REQS(data, at):
+            self._at = run.end()
+            return Answer("REQ", _ids(run[0].replace(run[1], b"")), int(run[1]) / 1000)
+        return self._other(line, end)
+
+    def _has(self, end: int) -> bool:
+        self._lacking = end - len(self._data)
+        return self._lacking <= 0
+
+    def _magic(self) -> Publish | Answer | Command | None:
+        if not self._has(len(MAGIC)):
+            return None
+        if not self._data.startswith(MAGIC):
+            raise ClientError("E_BAD_PROTOCOL")
+        self._at, self._resume = len(MAGIC), None
+        return self.next()
+
+    def _pubs(self, line: bytes, verb: str, topic: str, delay: int) -> Publish | None:
+        """Every whole PUB or DPUB in a row that starts with this very line."""
+        if delay and delay > (longest := round(self._limits.defer * 1000)):
+            raise ClientError("E_INVALID", f"DPUB timeout {delay} out of range 0-{longest}")
+        data, at, largest = self._data, self._at, self._limits.message_size
+        head, available = len(line) + 4, len(data)
+        bodies: list[Bytes] = []
+        size = 0
+        while (start := at + head) <= available and data.startswith(line, at):
+            (size,) = _read_size(data, start - 4)
+            end = start + size
+            if not 0 < size <= largest or end > available:
+                break
+            bodies.append(data[start:end] if size < _LARGE else memoryview(data)[start:end])
+            at = end
+        if count := len(bodies):
+            size, self._at = at - self._at - head * count, at
+            return Publish(verb, topic, delay / 1000, bodies, size, count)
+        if self._has(start):
+            _check_size(verb, "message", size, largest)
+            self._has(start + size)
+        return None
+
+    def _mpub(self, topic: str, at: int) -> Publish | None:
+        if not self._has(at + 4):
+            return None
+        _check_size("MPUB", "body", _read_size(self._data, at)[0], self._limits.body_size)
+        if not self._has(at + 8):
+            return None
+        body = MultiBody(_read_size(self._data, at + 4)[0], self._limits)
+        self._at = at + 8
+        return self._mpub_messages(topic, body)
+
+    def _mpub_messages(self, topic: str, body: MultiBody) -> Publish | None:
+        self._at = body.read(self._data, self._at)
+        if body.missing:
+            self._has(self._at + body.need)
+            self._resume = partial(self._mpub_messages, topic, body)
+            return None
+        self._resume = None
+        return Publish("MPUB", topic, 0.0, body.bodies, body.size, 1)
+
+    def _other(self, line: bytes, end: int) -> Answer | Command | None:
+        word, *params = _split(line)
+        verb, body = shown(word), b""
+        if verb in ("FIN", "REQ", "TOUCH"):
+            self._at = end
+            return _parse_answer(verb, params)
+        if verb == "AUTH" and params:
+            raise ClientError("E_INVALID", "AUTH invalid number of parameters")
+        if verb in ("IDENTIFY", "AUTH"):
+            if not self._has(end + 4):
+                return None
+            (size,) = _read_size(self._data, end)
+            _check_size(verb, "body", size, self._limits.body_size)
+            end += 4 + size
+            if not self._has(end):
+                return None
+            body = self._data[end - size : end]
+        self._at = end
+        return Command(verb, params, body)
