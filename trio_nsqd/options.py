@@ -243,6 +243,12 @@ class Options:
             return not values.is_loopback(self.broadcast_address)
         return bool(self.lookupd_tcp_addresses)
 
+    def listen_address(self, listener: str) -> str:
+        """Where "tcp", "http" or "https" listens; empty if nowhere."""
+        given: str | None = getattr(self, f"{listener}_address")
+        port = {"tcp": 4150, "http": 4151, "https": 4152}[listener]
+        return f"{'0.0.0.0' if self.public else '127.0.0.1'}:{port}" if given is None else given
+
     @property
     def longest_defer(self) -> float:
         return self.max_req_timeout if self.max_defer_timeout is None else self.max_defer_timeout

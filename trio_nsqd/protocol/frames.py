@@ -60,3 +60,8 @@ def messages(bodies: Sequence[Bytes], sizes: Sequence[int], first_id: int, times
         pages.append(b"".join(pieces))
         done += count
     return b"".join(pages)
+
+
+def message(body: bytes, id: int, timestamp: int) -> bytes:
+    """The same frame, for a message that has a timestamp of its own."""
+    return MESSAGE_HEAD.pack(len(body) + HEAD_SIZE - 4, MESSAGE, timestamp, 1, b"%016x" % id) + body

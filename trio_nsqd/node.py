@@ -1,0 +1,127 @@
+"""What the TCP and HTTP servers share: the broker, the integrations, and this node's identity."""
+
+import gc
+import resource
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+import attrs
+import trio
+from msgspec import UNSET
+
+from trio_nsqd import logs
+from trio_nsqd.broker.broker import Broker
+from trio_nsqd.broker.statistics import ClientStatistics, DiskStatistics, NodeStatistics
+from trio_nsqd.integrations.auth import Authority
+from trio_nsqd.integrations.lookupd import Lookupds
+from trio_nsqd.integrations.web import Web
+from trio_nsqd.logs import logger
+from trio_nsqd.net.tls import server_context
+from trio_nsqd.options import Options, StartupError
+from trio_nsqd.version import NSQ_VERSION
+
+
+class Client(Protocol):
+    pub_counts: dict[str, int]
+
+    def statistics(self, topic: str = "") -> ClientStatistics: ...
+
+
+class Node:
+    def __init__(self, nursery: trio.Nursery, broker: Broker, web: Web, ports: dict[str, int]) -> None:
+        self.broker = broker
+        self.options = options = broker.options
+        self.ports = ports  # by listener; one on a unix socket has none
+        self.hostname = socket.gethostname()
+        self.start_time = broker.wall.ms() // 1000
+        self.clients: dict[Client, None] = {}
+        self.drain_requested = trio.Event()
+        self.tls = server_context(options)
+        self.authority = Authority(options, web) if options.auth_http_addresses else None
+        # Tools follow this address, and a host name would not lead them to a listener on loopback.
+        local = options.http_address is None and not options.public
+        self.broadcast_address = options.broadcast_address or ("127.0.0.1" if local else self.hostname)
+        self.broadcast_http_port = options.broadcast_http_port or ports.get("http", 0)
+        identity: dict[str, object] = {
+            "version": NSQ_VERSION,
+            "broadcast_address": self.broadcast_address,
+            "tcp_port": options.broadcast_tcp_port or ports.get("tcp", 0),
+            "http_port": self.broadcast_http_port,
+            "hostname": self.hostname,
+            "topology_zone": options.topology_zone,
+            "topology_region": options.topology_region,
+        }
+        self.lookupds = broker.directory = Lookupds(nursery, broker, web, identity)
+        self.lookupds.follow(options.lookupd_tcp_addresses)
+
+    def set_log_level(self, level: object) -> None:
+        self.options = attrs.evolve(self.options, log_level=level)  # type: ignore[arg-type]
+        logs.set_level(self.options.log_level)
+
+    def set_lookupds(self, addresses: list[str] | tuple[str, ...]) -> None:
+        self.options = attrs.evolve(self.options, lookupd_tcp_addresses=tuple(addresses))
+        self.lookupds.follow(self.options.lookupd_tcp_addresses)
+
+    def reload(self, new: Options) -> None:
+        """Take certificates, log level and lookupd addresses from `new`: all, or on StartupError none."""
+        files = {"tls_cert": new.tls_cert, "tls_key": new.tls_key, "tls_root_ca_file": new.tls_root_ca_file}
+        options = attrs.evolve(self.options, **files)  # type: ignore[arg-type]
+        tls = server_context(options)
+        if (tls is None) != (self.tls is None):
+            raise StartupError("turning TLS on or off takes a restart")
+        self.options, self.tls = options, tls
+        self.set_log_level(new.log_level)
+        self.set_lookupds(new.lookupd_tcp_addresses)
+        current = attrs.asdict(self.options)
+        if others := [name for name, value in attrs.asdict(new).items() if value != current[name]]:
+            logger.warning("these changes take a restart: %s", ", ".join(others))
+
+    def drain(self) -> None:
+        if not self.broker.draining:
+            logger.info("draining: refusing publishes, and stopping once consumers have finished")
+            self.broker.draining = True
+            self.drain_requested.set()
+
+    @property
+    def health(self) -> str:
+        problem = self.broker.store.volume.health.problem
+        return f"NOK - {problem}" if problem else "OK"
+
+    def statistics(
+        self, topic: str = "", channel: str = "", *, clients: bool = True, memory: bool = True
+    ) -> NodeStatistics:
+        broker, volume = self.broker, self.broker.store.volume
+        known = not topic or topic in broker.topics
+        producers = [client for client in self.clients if client.pub_counts] if clients and known else []
+        return NodeStatistics(
+            version=NSQ_VERSION,
+            health=self.health,
+            start_time=self.start_time,
+            topics=broker.statistics(topic, channel, clients) if known else None,
+            memory=_memory() if memory else UNSET,
+            producers=[client.statistics(topic) for client in producers] or None,
+            draining=broker.draining,
+            connection_count=len(self.clients),
+            dropped=dict(broker.dropped),
+            disk=DiskStatistics(
+                free_bytes=max(volume.health.free, 0),
+                used_bytes=sum(topic.disk_bytes for topic in broker.topics.values()),
+                sync_seconds=volume.sync_seconds,
+                sync_counts=list(volume.sync_counts),
+            ),
+            lookupds=self.lookupds.status(),
+        )
+
+
+def _memory() -> dict[str, int]:
+    """nsqd's keys where Python measures the same thing, and the resident size."""
+    memory = {
+        "heap_objects": sys.getallocatedblocks(),
+        "gc_total_runs": sum(generation["collections"] for generation in gc.get_stats()),
+    }
+    with suppress(OSError):
+        memory["resident_bytes"] = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    return memory

@@ -1,0 +1,244 @@
+"""Group commit: all that was staged while the last write ran goes out in the next, with one sync."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+import attrs
+import trio
+
+from trio_nsqd.protocol import frames
+from trio_nsqd.protocol.frames import Bytes
+from trio_nsqd.storage.log import Log
+from trio_nsqd.storage.run import Run
+from trio_nsqd.storage.segment import Segment
+from trio_nsqd.storage.volume import SYNC_BUCKETS
+from trio_nsqd.wakeup import Wakeup
+
+_RECORD_SIZE = 128 << 10  # a record is read and lost whole, so only one command makes a larger one
+_MANY = 50_000  # framing more messages than this would stall the event loop
+_SMALL_WRITE = 32 << 10
+_ZEROS = memoryview(bytes(1 << 20))
+
+
+@attrs.define(eq=False)
+class Commit:
+    """The fate of all that is staged together. Each of `watchers` is called once it is known."""
+
+    done: bool = False
+    error: str | None = None
+    watchers: dict[Callable[[], None], None] = attrs.Factory(dict)
+
+    def settle(self, error: str | None) -> None:
+        self.done, self.error = True, error
+        for watcher in self.watchers:
+            watcher()
+        self.watchers.clear()
+
+    async def wait(self) -> None:
+        if not self.done:
+            wakeup = Wakeup()
+            self.watchers[wakeup.ring] = None
+            await wakeup.wait()
+
+
+@attrs.define
+class _Staged:
+    """A record to be."""
+
+    bodies: list[Bytes] = attrs.Factory(list)
+    delays: list[int] = attrs.Factory(list)
+    size: int = 0
+
+
+class Committer:
+    """Appends to one log. `on_commit` hears of messages once their OK is due, and no sooner."""
+
+    def __init__(
+        self,
+        log: Log,
+        on_commit: Callable[[int, int, int], None],
+        topic_stored: Callable[[], Awaitable[None]],
+    ) -> None:
+        self.pending_bytes = 0  # staged or being written
+        self.last_commit = trio.current_time()
+        self._log, self._volume = log, log.volume
+        self._on_commit, self._topic_stored = on_commit, topic_stored
+        self._staged: list[_Staged] = []
+        self._commit = Commit()
+        self._ids = range(0)
+        self._zeroed_to = 0
+        self._unsynced: dict[Segment, None] = {}
+        self._unsynced_count = 0
+        self._work, self._sync_now = Wakeup(), Wakeup()
+        self._closing = self._syncing = False
+        self._stopped: trio.Event | None = None
+
+    def stage(self, bodies: list[Bytes], size: int, delay: float) -> Commit:
+        staged = self._staged
+        if not staged:
+            if self._stopped is None:
+                self._stopped = trio.Event()
+                self._volume.nursery.start_soon(self._run, self._stopped)
+            self._work.ring()
+        if not staged or staged[-1].size + size > _RECORD_SIZE:
+            staged.append(_Staged())
+        record = staged[-1]
+        record.bodies += bodies
+        record.size += size
+        if delay:
+            record.delays += [round(delay * 1000)] * len(bodies)
+        self.pending_bytes += size
+        self._volume.staged_bytes += size
+        return self._commit
+
+    async def close(self) -> None:
+        """Finish what is staged, and sync it."""
+        self._closing = True
+        self._work.ring()
+        if self._stopped is not None:
+            await self._stopped.wait()
+        self._log.seal()
+
+    async def _run(self, stopped: trio.Event) -> None:
+        try:
+            async with trio.open_nursery() as self._nursery:
+                while self._staged or not self._closing:
+                    await self._work.wait()
+                    if self._staged:
+                        await self._write_staged()
+                self._sync_now.ring()
+        finally:
+            stopped.set()
+
+    async def _write_staged(self) -> None:
+        staged, commit, self._staged, self._commit = self._staged, self._commit, [], Commit()
+        log, volume = self._log, self._volume
+        size = count = 0
+        failure = None
+        for record in staged:
+            size += record.size
+            count += len(record.bodies)
+        try:
+            if len(self._ids) < count:
+                self._ids = volume.ids.block(count)
+            first_id, self._ids = self._ids[0], self._ids[count:]
+            if count > _MANY:
+                runs = await volume.disk.run(partial(self._frame, staged, first_id))
+            else:
+                runs = self._frame(staged, first_id)
+            segment = log.active
+            # Space comes back a segment at a time, so on a small disk keep them small.
+            if not segment or segment.size >= min(volume.segment_size, volume.health.free // 4):
+                segment = await self._roll()
+            chunks, end = segment.encode(runs)
+            if volume.sync_before_ack:
+                self._count_sync(await volume.disk.run(partial(self._write_and_sync, segment, chunks, end)))
+            else:
+                volume.disk.write(segment.name, segment.size, chunks)
+        except OSError as error:
+            # The kernel may have dropped these pages and forgotten why: no retry on this file can be trusted.
+            log.seal()
+            failure = volume.health.report(f"write topic {log.name}", error)
+        self.pending_bytes -= size
+        volume.staged_bytes -= size
+        if failure:
+            # What was staged meanwhile fails too, or a publisher's later messages would overtake these.
+            self._fail_staged(failure)
+            commit.settle(failure)
+            return
+        assert segment
+        start = log.end
+        log.end += count
+        log.bytes += size
+        segment.grow(log.end, end)
+        self.last_commit = trio.current_time()
+        if volume.durable and not volume.sync_before_ack:
+            self._sync_later(segment, count)
+        log.fresh = runs
+        self._on_commit(start, log.end, size)
+        log.fresh = ()
+        commit.settle(None)
+
+    def _fail_staged(self, failure: str) -> None:
+        self._volume.staged_bytes -= self.pending_bytes
+        commit, self._staged, self._commit, self.pending_bytes = self._commit, [], Commit(), 0
+        commit.settle(failure)
+
+    def _frame(self, staged: Sequence[_Staged], first_id: int) -> list[Run]:
+        now, position, before = self._volume.wall_clock(), self._log.end, self._log.bytes
+        runs = []
+        for record in staged:
+            sizes = list(map(len, record.bodies))
+            dues = record.delays and list(map((-(-now // 1_000_000)).__add__, record.delays))
+            data = frames.messages(record.bodies, sizes, first_id, now)
+            runs.append(Run(position, position + len(sizes), first_id, before, sizes, dues, data))
+            position += len(sizes)
+            first_id += len(sizes)
+            before += record.size
+        return runs
+
+    async def _roll(self) -> Segment:
+        log, disk = self._log, self._volume.disk
+        log.seal()
+        await self._topic_stored()  # or recovery would not know whose file this is
+        segment = log.new_segment(log.end)
+
+        def create() -> None:
+            try:
+                disk.create(segment.name)
+                disk.write(segment.name, 0, [segment.header(log.name)])
+                disk.sync_folder()
+            except OSError:
+                disk.remove(segment.name)
+                raise
+
+        await disk.run(create)
+        log.segments.append(segment)
+        log.active, self._zeroed_to = segment, 0
+        return segment
+
+    def _write_and_sync(self, segment: Segment, chunks: list[Bytes], end: int) -> float:
+        started = time.perf_counter()
+        if end > self._zeroed_to and end - segment.size < _SMALL_WRITE:
+            # Syncing blocks that exist is much quicker than syncing a file's growth, so grow in strides.
+            chunks.append(_ZEROS[: min(end, self._volume.segment_size // 8)])
+            self._zeroed_to = end + len(chunks[-1])
+        self._volume.disk.write(segment.name, segment.size, chunks)
+        self._volume.disk.sync(segment.name)
+        return time.perf_counter() - started
+
+    def _count_sync(self, seconds: float) -> None:
+        self._volume.sync_counts[bisect_left(SYNC_BUCKETS, seconds)] += 1
+        self._volume.sync_seconds += seconds
+
+    def _sync_later(self, segment: Segment, count: int) -> None:
+        self._unsynced[segment] = None
+        self._unsynced_count += count
+        if not self._syncing:
+            self._syncing = True
+            self._nursery.start_soon(self._sync_in_background)
+        if 0 < self._volume.sync_every <= self._unsynced_count:
+            self._sync_now.ring()
+
+    async def _sync_in_background(self) -> None:
+        disk = self._volume.disk
+        while self._unsynced:
+            if not self._closing:
+                with trio.move_on_after(self._volume.sync_timeout):
+                    await self._sync_now.wait()
+            segments, self._unsynced, self._unsynced_count = self._unsynced, {}, 0
+            for segment in segments:
+                started = time.perf_counter()
+                try:
+                    await disk.run(partial(disk.sync, segment.name))
+                except FileNotFoundError:
+                    pass  # consumed and deleted already
+                except OSError as error:
+                    self._volume.health.report(f"sync topic {self._log.name}", error)
+                    if segment is self._log.active:
+                        self._log.seal()
+                else:
+                    self._count_sync(time.perf_counter() - started)
+        self._syncing = False

@@ -1,0 +1,113 @@
+"""The few things storage asks of a folder, so that memory, or a disk that misbehaves on cue, can stand in."""
+
+import errno
+import sqlite3
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import trio
+
+from trio_nsqd.protocol.frames import Bytes
+
+T = TypeVar("T")
+
+
+class Disk(ABC):
+    """One flat folder. Methods block and raise OSError, so call them inside `run` unless they say otherwise."""
+
+    @abstractmethod
+    async def run(self, job: Callable[[], T]) -> T:
+        """Run `job` off the event loop. Once begun it cannot be cancelled."""
+
+    @abstractmethod
+    def sizes(self) -> dict[str, int]:
+        """Every file's size, by name."""
+
+    @abstractmethod
+    def create(self, name: str) -> None:
+        """Make an empty file, in place of any of that name."""
+
+    @abstractmethod
+    def write(self, name: str, offset: int, chunks: Sequence[Bytes]) -> None:
+        """Hand bytes to the kernel. May be called on the event loop."""
+
+    @abstractmethod
+    def read(self, name: str, offset: int, size: int, *, wait: bool = True) -> bytes | bytearray:
+        """Short only at the file's end. With `wait=False`, raise BlockingIOError rather than block."""
+
+    @abstractmethod
+    def sync(self, name: str) -> None: ...
+
+    @abstractmethod
+    def sync_folder(self) -> None: ...
+
+    @abstractmethod
+    def rename(self, name: str, new_name: str) -> None: ...
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """A file that is already gone is no error."""
+
+    @abstractmethod
+    def free(self) -> int:
+        """Bytes that may still be written."""
+
+    @abstractmethod
+    def connect(self, name: str) -> sqlite3.Connection: ...
+
+    def put(self, name: str, chunks: Sequence[Bytes]) -> None:
+        """Store a whole file, and its name, durably."""
+        self.create(name)
+        self.write(name, 0, chunks)
+        self.sync(name)
+        self.sync_folder()
+
+
+class MemoryDisk(Disk):
+    """Where ephemeral topics keep their logs."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, bytearray] = {}
+
+    def _file(self, name: str) -> bytearray:
+        if name not in self.files:
+            raise FileNotFoundError(errno.ENOENT, "No such file", name)
+        return self.files[name]
+
+    async def run(self, job: Callable[[], T]) -> T:
+        await trio.lowlevel.checkpoint()
+        return job()
+
+    def sizes(self) -> dict[str, int]:
+        return {name: len(data) for name, data in self.files.items()}
+
+    def create(self, name: str) -> None:
+        self.files[name] = bytearray()
+
+    def write(self, name: str, offset: int, chunks: Sequence[Bytes]) -> None:
+        file, data = self._file(name), b"".join(chunks)
+        file[offset : offset + len(data)] = data
+
+    def read(self, name: str, offset: int, size: int, *, wait: bool = True) -> bytes | bytearray:
+        with memoryview(self._file(name)) as file:
+            return file[offset : offset + size].tobytes()
+
+    def sync(self, name: str) -> None:
+        pass
+
+    def sync_folder(self) -> None:
+        pass
+
+    def rename(self, name: str, new_name: str) -> None:
+        self.files[new_name] = self._file(name)
+        del self.files[name]
+
+    def remove(self, name: str) -> None:
+        self.files.pop(name, None)
+
+    def free(self) -> int:
+        return 1 << 62
+
+    def connect(self, name: str) -> sqlite3.Connection:
+        return sqlite3.connect(":memory:", isolation_level=None)

@@ -1,0 +1,46 @@
+"""Message IDs: three hex digits of node ID, then thirteen of a sequence that never repeats."""
+
+import errno
+
+from trio_nsqd.storage.run import Run
+
+SEQUENCE_BITS = 52
+SEQUENCE = (1 << SEQUENCE_BITS) - 1
+
+_BLOCK = 1 << 16
+_AHEAD = 1 << 32
+_YEAR_2025 = 1_735_689_600
+
+
+def first_sequence(wall_ns: int) -> int:
+    """Where a new data folder starts counting: past any folder that was made earlier and then wiped."""
+    return max(1, wall_ns // 10**9 - _YEAR_2025) << 20
+
+
+def sequence_after(run: Run) -> int:
+    return (run.first_id & SEQUENCE) + len(run.sizes)
+
+
+class Ids:
+    """Hands out IDs below a reservation that is on disk. A restart begins above it."""
+
+    def __init__(self, node_id: int, start: int) -> None:
+        self._node = node_id << SEQUENCE_BITS
+        self.next = self.reserved = start
+
+    @property
+    def wanted(self) -> int:
+        """The reservation that the next checkpoint should store."""
+        return self.next + _AHEAD
+
+    @property
+    def running_low(self) -> bool:
+        return self.reserved - self.next < _AHEAD // 2
+
+    def block(self, least: int) -> range:
+        """IDs for one log alone, so that its messages' IDs are consecutive whatever other topics do."""
+        start, size = self.next, max(least, _BLOCK)
+        if start + size > self.reserved:
+            raise OSError(errno.EIO, "no message IDs are reserved, because checkpoints are failing")
+        self.next += size
+        return range(self._node | start, (self._node | start) + size)

@@ -1,0 +1,118 @@
+"""Giving disk space back: deleting finished segments, and shrinking those that a few stragglers keep."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import trio
+
+from trio_nsqd.storage import entries
+from trio_nsqd.storage.committer import Committer
+from trio_nsqd.storage.log import Log
+from trio_nsqd.storage.run import Run
+from trio_nsqd.storage.segment import Segment, stored_size
+
+UNFINISHED = ".unfinished"  # the ending of a file that counts for nothing until it is renamed
+
+_PATIENCE = 4.0  # most stragglers finish by themselves within this
+_MOST_STRAGGLERS = 20_000
+_IDLE = 2.0
+_WORTH_ROLLING_IDLE, _WORTH_ROLLING = 64 << 10, 16 << 20
+
+Pins = Callable[[int, int], Iterable[int]]  # the entries that channels hold between two positions
+Plan = dict[Segment, list[int]]  # each with the positions to keep
+
+
+class Reclaimer:
+    """`plan` belongs with a checkpoint's snapshot, and `carry_out` after that checkpoint is on disk."""
+
+    def __init__(self, log: Log, committer: Committer) -> None:
+        self._log, self._committer = log, committer
+        self.busy = False
+
+    def plan(self, pins: Pins, now: float) -> tuple[Plan, float]:
+        """What can go from below the log's start, and when to ask again even if nothing changes."""
+        log, again = self._log, self._roll_if_consumed(now)
+        if self.busy:
+            return {}, now + 0.25
+        plan: Plan = {}
+        patience = _PATIENCE if log.volume.durable else 0.1
+        for segment in log.segments:
+            if segment is log.active or segment.end > log.start:
+                break
+            if next(iter(pins(segment.first, segment.end)), None) is None:
+                plan[segment] = []
+            elif segment.review_at is None or now < segment.review_at:
+                segment.review_at = segment.review_at or now + patience
+                again = min(again, segment.review_at)
+            elif stragglers := _few(pins(segment.first, segment.end), segment.size // 4):
+                plan[segment] = stragglers
+            else:
+                segment.review_at = None  # too many; look again only after something changes
+        self.busy = bool(plan)
+        return plan, again
+
+    def _roll_if_consumed(self, now: float) -> float:
+        log, idle_at = self._log, self._committer.last_commit + _IDLE
+        if not log.active or log.start < log.end or self._committer.pending_bytes:
+            return math.inf
+        if log.active.size < _WORTH_ROLLING and not log.volume.health.full:
+            if log.active.size < _WORTH_ROLLING_IDLE:
+                return math.inf
+            if now < idle_at:
+                return idle_at
+        log.seal()
+        return math.inf
+
+    async def carry_out(self, plan: Plan) -> None:
+        log, disk = self._log, self._log.volume.disk
+        for segment, keep in plan.items():
+            try:
+                smaller = [await self._rewrite(segment, keep)] if keep else []
+                index = log.segments.index(segment)
+                log.segments[index : index + 1] = smaller
+                log.shelf.discard(segment.first, segment.end)
+                await disk.run(partial(disk.remove, segment.name))
+            except OSError as error:
+                log.volume.health.report(f"free space in topic {log.name}", error)
+                segment.review_at = trio.current_time() + _PATIENCE
+        log.volume.health.space_was_freed()
+        self.busy = False
+
+    async def _rewrite(self, segment: Segment, positions: list[int]) -> Segment:
+        """A segment with only those positions, in the same format, which takes the other's place."""
+        log, disk = self._log, self._log.volume.disk
+        kept = []
+        for position in positions:
+            if isinstance(run := await log.fetch(position), Run):
+                index, after = position - run.first, position + 1
+                sizes, dues = run.sizes[index : index + 1], run.dues[index : index + 1]
+                before, data = run.bytes_before + run.bytes_to(position), bytes(run.frames(position, after))
+                kept.append(Run(position, after, run.first_id + index, before, sizes, dues, data))
+        smaller = log.new_segment(segment.first)
+
+        def store() -> int:
+            chunks, size = smaller.encode(kept)
+            try:
+                disk.put(smaller.name + UNFINISHED, [smaller.header(log.name), *chunks])
+                disk.rename(smaller.name + UNFINISHED, smaller.name)
+            except OSError:
+                disk.remove(smaller.name + UNFINISHED)
+                raise
+            disk.sync_folder()
+            return size
+
+        smaller.size, smaller.end = await disk.run(store), segment.end
+        return smaller
+
+
+def _few(pinned: Iterable[int], budget: int) -> list[int]:
+    """Their positions in order, or nothing if they are too many to be worth copying."""
+    positions: set[int] = set()
+    for entry in pinned:
+        if (position := entries.position_of(entry)) not in positions:
+            positions.add(position)
+            budget -= stored_size(1, entries.size_of(entry))
+            if budget < 0 or len(positions) > _MOST_STRAGGLERS:
+                return []
+    return sorted(positions)

@@ -1,0 +1,93 @@
+"""From the files in a data folder to the state they describe. Everything here blocks."""
+
+import sqlite3
+from collections import defaultdict
+
+import attrs
+
+from trio_nsqd.logs import logger
+from trio_nsqd.storage import database, rows
+from trio_nsqd.storage.database import DamagedState, Database, UnusableState
+from trio_nsqd.storage.disk import Disk
+from trio_nsqd.storage.health import BALLAST
+from trio_nsqd.storage.reclaim import UNFINISHED
+from trio_nsqd.storage.rows import LogRow, NodeRow, SavedTopic, SpansRow
+from trio_nsqd.storage.run import lane_of
+from trio_nsqd.storage.segment import Segment
+
+Segments = defaultdict[tuple[int, int], list[Segment]]  # by topic and lane, in order
+
+
+@attrs.define
+class Recovered:
+    database: Database
+    node: NodeRow | None  # None in a new folder
+    topics: dict[int, SavedTopic]
+    segments: Segments
+    leftovers: list[str]  # files that the state says are of no more use
+    ballast_size: int
+
+
+def list_segments(sizes: dict[str, int]) -> tuple[Segments, list[str]]:
+    """The segments in force, and the names of those that a later file replaced."""
+    found = filter(None, (Segment.from_file(name, size) for name, size in sizes.items()))
+    segments: Segments = defaultdict(list)
+    replaced = []
+    for segment in sorted(found, key=lambda segment: (segment.first, segment.serial)):
+        log = segments[segment.topic, lane_of(segment.first)]
+        if log and log[-1].first == segment.first:
+            replaced.append(log.pop().name)
+        log.append(segment)
+    return segments, replaced
+
+
+def recover_log(disk: Disk, row: LogRow, segments: list[Segment], backlog: SpansRow) -> None:
+    """Add to `row` and `backlog` what was appended after the last checkpoint, and set each segment's end."""
+    end, size = row.end, row.bytes
+    limit = None
+    for segment in reversed(segments):
+        if segment.serial >= row.serial:
+            disk.sync(segment.name)  # what we serve must not vanish in a later power cut
+            if limit is None and segment.first > end:
+                end = segment.first
+            # Records past the next segment's start come from a write that failed.
+            if size == row.bytes and (last := segment.last_record(disk)) and last.end > row.end:
+                end = max(end, min(last.end, last.end if limit is None else limit))
+                size = last.bytes_before + last.bytes_to(max(last.first, min(last.end, end)))
+        limit = segment.first
+    for segment, following in zip(segments, [*segments[1:], None], strict=False):
+        segment.end = following.first if following else end
+    if end > row.end:
+        backlog.spans.append((row.end, end))
+        backlog.bytes += max(size - row.bytes, 0)
+        row.end, row.bytes = end, max(size, row.bytes)
+
+
+def recover(disk: Disk) -> Recovered:
+    """Changes no file. Raises StartupError rather than guess."""
+    sizes = disk.sizes()
+    segments, leftovers = list_segments(sizes)
+    used = bool(segments) or BALLAST in sizes
+    if used and database.NAME not in sizes:
+        raise UnusableState("is missing")
+    state = None
+    try:
+        state = Database(disk)
+        node, topics, orphans = rows.decode_all(state.read() if state.version or used else {})
+        if orphans or (state.version and not node):
+            raise DamagedState("rows are missing")
+    except (sqlite3.Error, DamagedState, UnicodeError) as error:
+        if state:
+            state.close()
+        raise UnusableState(f"is damaged ({error})") from None
+
+    for topic in topics.values():
+        for lane, log in enumerate(topic.row.logs):
+            recover_log(disk, log, segments[topic.number, lane], topic.row.backlog[lane])
+    leftovers += [name for name in sizes if name.endswith(f".log{UNFINISHED}")]
+    for (number, _), files in segments.items():
+        if node and number in node.deleted_topics:
+            leftovers += [segment.name for segment in files]
+        elif number not in topics:
+            logger.warning("%s belongs to no known topic; `trio-nsqd check --repair` adopts it", files[0].name)
+    return Recovered(state, node, topics, segments, leftovers, sizes.get(BALLAST, 0))

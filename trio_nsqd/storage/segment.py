@@ -1,0 +1,247 @@
+"""One file of a log: a header, then checksummed records. docs/storage.md draws the format."""
+
+import re
+import secrets
+import struct
+import sys
+from array import array
+from bisect import bisect_left, insort
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Self
+
+import attrs
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from trio_nsqd.protocol.frames import HEAD_SIZE, Bytes
+from trio_nsqd.storage.disk import Disk
+from trio_nsqd.storage.run import LATER, Gap, Run
+
+FORMAT = 1
+MAGIC = b"trio-nsqd log\n"
+
+_HEADER = struct.Struct("<14sH64s")  # magic, format, topic's name
+_SEAL = struct.Struct("<4sQ")  # marker, checksum of all that follows
+_FIELDS = struct.Struct("<IIQQQ")  # length, count, first position, first ID, bytes before
+_RECORD = struct.Struct("<4sQIIQQQ")  # the two together
+_NAME = re.compile(r"([0-9]+)-([0-9a-f]{16})-([0-9]+)-([0-9a-f]{16})\.log")
+
+NEAR = 8 << 10  # stop bisecting a file this close to the goal
+_LONGEST_WINDOW = 1 << 20
+_MOST_MARKS = 2048
+_OFFSET_BITS = 40
+
+# Where it starts and ends in the file, count, first position, first ID, bytes before, and its bytes.
+Record = tuple[int, int, int, int, int, int, memoryview]
+
+
+def _little_endian(numbers: "array[int]") -> "array[int]":
+    if sys.byteorder == "big":
+        numbers.byteswap()
+    return numbers
+
+
+@attrs.define(eq=False)
+class Segment:
+    """The salt is secret and seeds each checksum, so no message body can pose as a record. It is in the
+    file's name, where damage to the file cannot reach it.
+
+    There is no index on disk. Records can be recognised from any offset, so a position is found by
+    bisecting the file, and `_marks` remembers what was seen on the way.
+    """
+
+    topic: int
+    first: int
+    serial: int  # rises with each file of a log; of two with one `first`, the later counts
+    salt: int = attrs.Factory(lambda: secrets.randbits(64) | 1 << 63)
+    size: int = _HEADER.size  # of the part that may be read
+    name: str = attrs.field(init=False)
+    end: int = attrs.field(init=False)  # records from this position on, if any, were never acknowledged
+    review_at: float | None = None  # when to look again at the stragglers that keep it
+    _marker: bytes = attrs.field(init=False)
+    _marks: list[int] = attrs.field(init=False)  # position and offset of some records, packed, sorted
+
+    def __attrs_post_init__(self) -> None:
+        self.name = f"{self.topic}-{self.first:016x}-{self.serial}-{self.salt:016x}.log"
+        self.end = self.first
+        self._marker = self.salt.to_bytes(8)[:4]
+        self.forget_marks()
+
+    @classmethod
+    def from_file(cls, name: str, size: int) -> Self | None:
+        if not (match := _NAME.fullmatch(name)):
+            return None
+        return cls(int(match[1]), int(match[2], 16), int(match[3]), int(match[4], 16), size)
+
+    @staticmethod
+    def header(topic_name: str) -> bytes:
+        return _HEADER.pack(MAGIC, FORMAT, topic_name.encode())
+
+    def read_header(self, disk: Disk) -> tuple[int, str] | None:
+        """The format and the topic's name, unless the header is damaged."""
+        magic, version, name = _HEADER.unpack(bytes(disk.read(self.name, 0, _HEADER.size)).ljust(_HEADER.size))
+        return (version, name.rstrip(b"\0").decode("latin-1")) if magic == MAGIC else None
+
+    def encode(self, runs: Sequence[Run]) -> tuple[list[Bytes], int]:
+        """The chunks that append `runs`, a record each, and the segment's size after them."""
+        chunks: list[Bytes] = []
+        offset = self.size
+        for run in runs:
+            tables = _little_endian(array("I", run.sizes)).tobytes()
+            if run.dues:
+                tables += _little_endian(array("q", run.dues)).tobytes()
+            length = _RECORD.size + len(tables) + len(run.data)
+            fields = _FIELDS.pack(length, len(run.sizes), run.first, run.first_id, run.bytes_before) + tables
+            checksum = xxh3_64(fields, self.salt ^ offset)
+            checksum.update(run.data)
+            chunks += _SEAL.pack(self._marker, checksum.intdigest()) + fields, run.data
+            offset += length
+        return chunks, offset
+
+    @staticmethod
+    def body_bytes(first: int, count: int, length: int) -> int:
+        """Of a record with that length."""
+        return length - _RECORD.size - count * (HEAD_SIZE + (12 if first >= LATER else 4))
+
+    def grow(self, end: int, size: int) -> None:
+        """Let readers see what was appended."""
+        if size - self._marks[-1] % (1 << _OFFSET_BITS) > 8 * NEAR:
+            self._mark(end, size)
+        self.end, self.size = end, size
+
+    def forget_marks(self) -> None:
+        self._marks = [self.first << _OFFSET_BITS | _HEADER.size]
+
+    def _mark(self, position: int, offset: int) -> None:
+        # Reading threads share the list: any mark they pick from it is true, so they need no lock.
+        marks, mark = self._marks, position << _OFFSET_BITS | offset
+        index = bisect_left(marks, mark)
+        if marks[index : index + 1] != [mark]:
+            insort(marks, mark)
+            if len(marks) > _MOST_MARKS:
+                self._marks = marks[::2]
+
+    def records(self, disk: Disk, offset: int, stop: int, window: int, wait: bool = True) -> Iterator[Record]:
+        """Each intact record that starts from `offset` up to `stop`, passing over all else."""
+        name, marker, salt, size = self.name, self._marker, self.salt, self.size
+        head, seal, unpack = _RECORD.size, _SEAL.size, _RECORD.unpack_from
+        while offset < stop:
+            data = disk.read(name, offset, min(window + head, size - offset), wait=wait)
+            view = memoryview(data)
+            last = min(len(view) - head + 1, stop - offset)
+            if last <= 0:
+                return
+            at = 0
+            while at < last:
+                found, checksum, length, count, first, first_id, before = unpack(view, at)
+                start = offset + at
+                if found == marker and head < length <= size - start:
+                    record = view[at : at + length]
+                    if len(record) < length:
+                        record = memoryview(disk.read(name, start, length, wait=wait))
+                    if xxh3_64_intdigest(record[seal:], salt ^ start) == checksum:
+                        yield start, start + length, count, first, first_id, before, record
+                        at += length
+                        continue
+                at = data.find(marker, at + 1)
+                if at < 0:
+                    at = last
+                    if window >= _LONGEST_WINDOW and not wait:
+                        raise BlockingIOError
+                    window = min(2 * window, _LONGEST_WINDOW)
+            offset += at
+
+    def last_record(self, disk: Disk) -> Run | None:
+        """The last intact record, found by reading back from the end of the file."""
+        stop, window = self.size, NEAR
+        while stop > _HEADER.size:
+            start = max(_HEADER.size, stop - window)
+            if found := list(self.records(disk, start, stop, window)):
+                return self._join(found[-1:])
+            stop, window = start, min(2 * window, _LONGEST_WINDOW)
+        return None
+
+    def _approach(self, disk: Disk, position: int, wait: bool) -> tuple[int, int]:
+        """Offsets between which the record holding `position` starts."""
+        marks = self._marks
+        index = bisect_left(marks, position + 1 << _OFFSET_BITS)
+        first, low = divmod(marks[index - 1], 1 << _OFFSET_BITS)
+        high = marks[index] % (1 << _OFFSET_BITS) if index < len(marks) else self.size
+        # The first probe is of the nearest known record, which a reader of large ones usually wants.
+        middle = low
+        while first < position and high - low > NEAR:
+            record = next(self.records(disk, middle, high, NEAR, wait), None)
+            if record:
+                start, end, count, at = record[:4]
+                self._mark(at, start)
+                if at <= position < at + count:
+                    return start, start
+            if not record or at > position:
+                high = middle
+            else:
+                first, low = at + count, end
+            middle = (low + high) // 2
+        return low, low if first == position else high
+
+    def read(self, disk: Disk, position: int, ahead: int, wait: bool = True) -> Run | Gap:
+        """The record that holds `position`, joined with those after it up to about `ahead` bytes."""
+        try:
+            low, high = self._approach(disk, position, wait)
+            taken: list[Record] = []
+            resume, resume_position = self.size, self.end
+            expected = expected_id = stop = 0
+            for record in self.records(disk, low, self.size, max(high - low, 0) + ahead, wait):
+                start, end, count, first, first_id, _, _ = record
+                if taken:
+                    if first != expected or first_id != expected_id or first >= resume_position:
+                        break
+                elif first + count <= position:
+                    low = end
+                    continue
+                elif first > position:
+                    resume, resume_position = start, min(first, resume_position)
+                    break
+                else:
+                    stop = start + ahead
+                taken.append(record)
+                expected, expected_id = first + count, first_id + count
+                if 2 * end - start > stop:  # another of this size would not fit
+                    break
+        except FileNotFoundError:
+            return Gap(position, self.end, f"{self.name} is missing")
+        if taken:
+            self._mark(expected, taken[-1][1])
+            return self._join(taken)
+        if not wait:
+            raise BlockingIOError
+        return Gap(position, resume_position, self._keep_aside(disk, low, resume))
+
+    def _join(self, records: list[Record]) -> Run:
+        _, _, _, first, first_id, before, _ = records[0]
+        head, width = _RECORD.size, 12 if first >= LATER else 4
+        sizes, dues = array("I"), array("q")
+        sizes.frombytes(b"".join([r[6][head : head + 4 * r[2]] for r in records]))
+        if first >= LATER:
+            dues.frombytes(b"".join([r[6][head + 4 * r[2] : head + 12 * r[2]] for r in records]))
+        data = b"".join([r[6][head + width * r[2] :] for r in records])
+        return Run(first, first + len(sizes), first_id, before, _little_endian(sizes), _little_endian(dues), data)
+
+    def _keep_aside(self, disk: Disk, start: int, end: int) -> str:
+        """Copy damaged bytes to a file of their own, which nothing deletes, and say what was done."""
+        name, kept = f"{self.name}.{start}.damaged", 0
+        with suppress(OSError):
+            for offset in range(start, end, _LONGEST_WINDOW):
+                data = bytes(disk.read(self.name, offset, min(_LONGEST_WINDOW, end - offset)))
+                if kept or data.strip(b"\0"):
+                    if not kept:
+                        disk.create(name)
+                    disk.write(name, kept, [data])
+                    kept += len(data)
+        if kept:
+            return f"{self.name} is damaged from byte {start} to {end}; those bytes are kept in {name}"
+        return f"{self.name} is cut short or blank from byte {start}, or the file after it is missing"
+
+
+def stored_size(count: int, size: int) -> int:
+    """The most that `count` bodies of `size` bytes in all take on disk."""
+    return size + count * (HEAD_SIZE + 12) + _RECORD.size
