@@ -1,0 +1,257 @@
+"""A channel: a position in its topic's logs, and the consumers who share what lies past it."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import trio
+from msgspec import UNSET
+
+from trio_nsqd.broker import delivery, limits
+from trio_nsqd.broker.backlog import Backlog
+from trio_nsqd.broker.clock import now_ms
+from trio_nsqd.broker.consumer import Consumer
+from trio_nsqd.broker.flight import Flight
+from trio_nsqd.broker.latency import LatencyWindow, summarise
+from trio_nsqd.broker.queue import SLICE, Queue
+from trio_nsqd.broker.settings import ChannelSettings, resolve
+from trio_nsqd.broker.statistics import ChannelStatistics
+from trio_nsqd.protocol import names
+from trio_nsqd.storage import entries, rows
+from trio_nsqd.storage.entries import DEAD, DEFERRED, IN_FLIGHT, READY, STATE
+from trio_nsqd.storage.rows import Changes, ChannelRow, Page, SavedChannel, Settings
+
+if TYPE_CHECKING:
+    from trio_nsqd.broker.topic import Topic
+
+_DELIVERIES_AT_ONCE = 64
+_DEFERRED_READ = 64 << 10
+
+
+class Channel(Queue):
+    """Each message is in exactly one place: in a lane's backlog, in flight, or held."""
+
+    def __init__(self, topic: "Topic", name: str, saved: SavedChannel, *, watching: bool = False) -> None:
+        super().__init__(topic.broker, f"channel {topic.name}:{name}", topic.logs, saved.row)
+        self.topic, self.name = topic, name
+        options = self.broker.options
+        self.ephemeral = names.is_ephemeral(name)
+        self.stored = not (self.ephemeral or topic.ephemeral)
+        self.watching = watching  # sees the topic's messages without taking them
+        self.settings = resolve(ChannelSettings, options, self.overrides)
+        self.consumers: dict[Consumer, None] = {}
+        self.flight = Flight(self)
+        self.replayed_at = saved.row.replayed_at
+        self.replayed_count = 0
+        self.latency = None
+        if options.e2e_processing_latency_percentiles:
+            self.latency = LatencyWindow(options.e2e_processing_latency_window_time)
+        # Consumers with room, nearest first, each group in the order of their turns.
+        self._ready: list[OrderedDict[Consumer, None]] = [OrderedDict(), OrderedDict(), OrderedDict()]
+        self._held_next = True
+        self._stored_flight = entries.IN_FLIGHT_PAGE in saved.pages
+        self._restore(saved)
+
+    def _restore(self, saved: SavedChannel) -> None:
+        shift = self.broker.wall.epoch() << entries.TIME_SHIFT
+        restored = sorted(entry - shift for entry in saved.entries())
+        self.held.add(entry for entry in restored if entry & STATE != IN_FLIGHT)
+        self.held.take_changes()
+        if orphans := [entry & ~STATE | READY for entry in restored if entry & STATE == IN_FLIGHT]:
+            self.flight.hold(orphans)
+
+    def snapshot(self, changes: Changes) -> None:
+        pages = self.held.take_changes()
+        if not self.stored:
+            return
+        topic, epoch = self.topic.number, self.broker.wall.epoch()
+        backlog = [lane.row() for lane in self.lanes]
+        row = ChannelRow(backlog, self.paused, self.overrides, self._waiting_since, self.replayed_at)
+        changes[rows.key(topic, self.name)] = row
+        for number, page in pages.items():
+            changes[rows.key(topic, self.name, number)] = Page(page, epoch) if page else None
+        flying = self.flight.snapshot()
+        if flying or self._stored_flight:
+            changes[rows.key(topic, self.name, entries.IN_FLIGHT_PAGE)] = Page(flying, epoch) if flying else None
+        self._stored_flight = flying is not None
+
+    def keys(self) -> list[str]:
+        """Of every row that it may have stored."""
+        pages = [None, entries.IN_FLIGHT_PAGE, *self.held.page_numbers()]
+        return [rows.key(self.topic.number, self.name, page) for page in pages] if self.stored else []
+
+    def changed(self) -> None:
+        self.topic.changed()
+
+    @property
+    def depth(self) -> int:
+        return self.lanes[0].count + self.held.counts[READY]
+
+    @property
+    def deferred_count(self) -> int:
+        return self.lanes[1].count + self.held.counts[DEFERRED]
+
+    def receive(self, lanes: Sequence[Backlog]) -> None:
+        for own, given in zip(self.lanes, lanes, strict=True):
+            if given.count:
+                own.extend(given)
+                self.message_count += given.count
+        self.advance()
+
+    def subscribe(self, consumer: Consumer) -> None:
+        self.consumers[consumer] = None
+
+    def unsubscribe(self, consumer: Consumer) -> None:
+        """Synchronous, so that it can run in a `finally` under cancellation."""
+        if consumer not in self.consumers:
+            return
+        del self.consumers[consumer]
+        consumer.ready_count = 0
+        self.review(consumer)
+        self.flight.orphan(consumer)
+        if self.ephemeral and not self.consumers:
+            self.topic.delete_channel(self)
+        self.advance()
+
+    def review(self, consumer: Consumer) -> None:
+        """Put a consumer in line or take it out, after any change to its room."""
+        if consumer.ready_count > len(consumer.in_flight) and not consumer.mailbox.full:
+            self._ready[consumer.nearness][consumer] = None
+        else:
+            self._ready[consumer.nearness].pop(consumer, None)
+
+    def tick(self, now: float) -> None:
+        self.flight.expire(now)
+        self.advance()
+
+    def advance(self) -> None:
+        if self.deleted:
+            return
+        now = trio.current_time()
+        again = math.inf
+        if self.lanes[1].count and not self._admit_deferred():
+            again = now
+        if (due := self.held.next_due()) <= now:
+            self.held.promote(max(round(due * 1000), now_ms()), SLICE)
+            due = self.held.next_due()
+        expiry = limits.expire(self, now) if self.settings.ttl else math.inf
+        if expiry is not None:  # else an expired message may be next
+            again = min(again, expiry)
+            if expiry > now and not self.paused and not self._dispatch(now):
+                again = now
+        if self.topic.bounded or self.ephemeral:
+            again = min(again, limits.trim(self, now, window=again > now))
+        again = min(again, due, self.flight.heap.next_deadline())
+        if again < self.alarm:
+            self.broker.scanner.schedule(self, max(again, now))
+
+    def _admit_deferred(self) -> bool:
+        """Move a slice of deferred publishes into the deferred heap. False if more could be moved now."""
+        epoch, budget = self.broker.wall.epoch(), SLICE
+        while budget > 0 and (head := self.head(1, _DEFERRED_READ)):
+            run, start, end = head
+            end = min(end, start + budget)
+            part = slice(start - run.first, end - run.first)
+            floor = self.replayed_at  # a replayed message starts waiting anew
+            messages = zip(run.dues[part], range(start, end), run.sizes[part], strict=True)
+            self.held.add(entries.pack(max(due, floor) - epoch, at, size, 0, DEFERRED) for due, at, size in messages)
+            self.lanes[1].take(end - start, run.bytes_to(end) - run.bytes_to(start))
+            self.changed()
+            budget -= end - start
+        return budget > 0
+
+    def _dispatch(self, now: float) -> bool:
+        """Share what is ready among consumers with room. False if more could be delivered now."""
+        budget = _DELIVERIES_AT_ONCE
+        backlog, counts = self.lanes[0], self.held.counts
+        for line in self._ready:
+            turns = share = 0
+            while line and (depth := backlog.count + counts[READY]):
+                if not budget:
+                    return False
+                if not turns:
+                    turns = len(line)
+                    share = -(-depth // turns)
+                consumer = next(iter(line))
+                most = min(share, consumer.ready_count - len(consumer.in_flight))
+                # The two take turns, so that neither a poison message nor a deep backlog starves the other.
+                held = counts[READY] > 0 and (self._held_next or not backlog.count)
+                source = delivery.from_held if held else delivery.from_backlog
+                arrived = source(self, consumer, most, now)
+                line.move_to_end(consumer)
+                self.review(consumer)
+                self.changed()
+                if not arrived:
+                    return True
+                self._held_next = not held
+                turns, budget = turns - 1, budget - 1
+        return True
+
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        self.changed()
+        self.advance()
+
+    def configure(self, overrides: Settings) -> None:
+        self.overrides = overrides
+        self.settings = resolve(ChannelSettings, self.broker.options, overrides)
+        self.changed()
+        self.advance()
+
+    def empty(self) -> None:
+        """Drop all but dead letters, which have a call of their own."""
+        self.drop("emptied", self.depth + self.deferred_count + self.flight.count)
+        dead = list(self.held.dead.values())
+        self.lanes = [Backlog(), Backlog()]
+        self.held.clear()
+        self.held.add(dead)
+        self.flight.clear()
+        for consumer in self.consumers:
+            self.review(consumer)
+
+    def close(self) -> None:
+        """Its topic has deleted it."""
+        self.deleted = True
+        self.broker.scanner.cancel(self)
+        self.flight.clear()
+        consumers, self.consumers = self.consumers, {}
+        for consumer in consumers:
+            consumer.disconnect()
+
+    def oldest_age(self) -> float:
+        """How long the longest-waiting ready message has waited."""
+        ages = [0]
+        if self.lanes[0].count and (since := self.waiting_since()):
+            ages.append(self.broker.wall.ms() - max(since, self.replayed_at))
+        if (entry := self.held.oldest_ready()) is not None:
+            ages.append(now_ms() - entries.time_of(entry))
+        return max(ages) / 1000
+
+    def statistics(self, include_clients: bool = True) -> ChannelStatistics:
+        flight = self.flight
+        zone, region, anywhere = flight.by_nearness
+        return ChannelStatistics(
+            channel_name=self.name,
+            depth=self.depth,
+            backend_depth=0 if self.topic.ephemeral else self.depth,
+            in_flight_count=flight.count,
+            deferred_count=self.deferred_count,
+            message_count=self.message_count,
+            zone_local_msg_count=zone or UNSET,
+            region_local_msg_count=region or UNSET,
+            global_msg_count=anywhere or UNSET,
+            requeue_count=flight.requeue_count,
+            timeout_count=flight.timeout_count,
+            client_count=len(self.consumers),
+            clients=[consumer.statistics() for consumer in self.consumers] if include_clients else None,
+            paused=self.paused,
+            e2e_processing_latency=summarise([self.latency], self.broker.options.e2e_processing_latency_percentiles),
+            finish_count=flight.finish_count,
+            dead_count=self.held.counts[DEAD],
+            replayed_count=self.replayed_count,
+            dropped=dict(self.dropped),
+            oldest_age_seconds=self.oldest_age(),
+            max_attempts=self.settings.max_attempts,
+            ttl_seconds=self.settings.ttl,
+        )

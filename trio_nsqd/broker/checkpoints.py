@@ -1,0 +1,91 @@
+"""Storing what changed, a few times a second, in one transaction."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import trio
+
+from trio_nsqd.storage.rows import Changes
+from trio_nsqd.storage.store import Store
+from trio_nsqd.wakeup import Wakeup
+
+if TYPE_CHECKING:
+    from trio_nsqd.broker.topic import Topic
+
+_INTERVAL = 0.25
+_TOPICS_AT_ONCE = 200
+
+
+class Checkpoints:
+    """Checkpoints are numbered. A change made now is stored by number `next`, or by a later one."""
+
+    def __init__(self, store: Store, nursery: trio.Nursery) -> None:
+        self.next = 1
+        self._store, self._nursery = store, nursery
+        self._stored = 0
+        self._error: OSError | None = None
+        self._topics: dict[Topic, None] = {}
+        self._changes: Changes = {}
+        self._due, self._urgent = Wakeup(), Wakeup()
+        self._ended = trio.Event()
+        self._lock = trio.Lock()
+
+    def include(self, topic: "Topic") -> None:
+        self._topics[topic] = None
+        self._due.ring()
+
+    def delete(self, keys: Iterable[str]) -> None:
+        self._changes |= dict.fromkeys(keys)
+        self._due.ring()
+
+    async def reach(self, number: int) -> None:
+        """Wait until that checkpoint is on disk, and hurry it along. Raises OSError if it fails."""
+        while self._stored < number:
+            attempt = self.next
+            if attempt <= number or not self._lock.locked():
+                self._due.ring()
+                self._urgent.ring()
+            await self._ended.wait()
+            if self._error and self.next > number:
+                raise OSError(*self._error.args)
+
+    async def run(self) -> None:
+        while True:
+            if not self._store.volume.ids.running_low:
+                await self._due.wait()
+            with trio.move_on_after(_INTERVAL):
+                await self._urgent.wait()
+            if not await self.take():
+                self._due.ring()
+
+    async def take(self, *, last: bool = False) -> bool:
+        async with self._lock:
+            number, self.next = self.next, self.next + 1
+            topics, self._topics = self._topics, {}
+            changes, self._changes = self._changes, {}
+            plans = {}
+            for index, topic in enumerate(topics, 1):
+                if not topic.deleted:
+                    # A channel deleted and made again must lose its old rows before it writes new ones.
+                    changes |= self._changes
+                    self._changes.clear()
+                    plans[topic] = topic.snapshot(changes)
+                if index % _TOPICS_AT_ONCE == 0:
+                    await trio.lowlevel.checkpoint()
+            changes |= self._changes
+            self._changes.clear()
+            try:
+                await self._store.save(changes, last=last)
+            except OSError as error:
+                self._error = error
+            else:
+                self._stored, self._error = number, None
+            self._ended.set()
+            self._ended = trio.Event()
+        for topic, plan in plans.items():
+            if any(plan) and self._error:
+                topic.retention.abandon(plan)
+                topic.changed()
+            elif any(plan) and not last:
+                self._nursery.start_soon(topic.retention.carry_out, plan)
+        return not self._error

@@ -1,0 +1,27 @@
+"""Timers run on Trio's clock, which never steps. What is stored is wall-clock time, which survives a restart."""
+
+from collections.abc import Callable
+
+import attrs
+import trio
+
+
+def now_ms() -> int:
+    return int(trio.current_time() * 1000)
+
+
+def due_ms(seconds: float) -> int:
+    """The first whole ms on Trio's clock that is at least this far off."""
+    return -int((trio.current_time() + seconds) * -1000 // 1)
+
+
+@attrs.frozen
+class WallClock:
+    ns: Callable[[], int]
+
+    def ms(self) -> int:
+        return self.ns() // 1_000_000
+
+    def epoch(self) -> int:
+        """The wall-clock ms at which Trio's clock read 0, as the two stand now."""
+        return int(self.ns() / 1e6 - trio.current_time() * 1000)

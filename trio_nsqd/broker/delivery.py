@@ -1,0 +1,104 @@
+"""Turning waiting messages into leases."""
+
+import random
+from collections.abc import Sequence
+from itertools import islice, repeat
+from typing import TYPE_CHECKING
+
+from trio_nsqd.broker import mailbox
+from trio_nsqd.broker.consumer import Consumer
+from trio_nsqd.broker.lease import Lease
+from trio_nsqd.protocol.frames import ATTEMPTS_AT, HEAD_SIZE, MAX_ATTEMPTS, Bytes
+from trio_nsqd.storage import entries
+from trio_nsqd.storage.entries import ATTEMPTS, ATTEMPTS_SHIFT, POSITION, POSITION_SHIFT
+from trio_nsqd.storage.run import Gap, Run
+from trio_nsqd.storage.segment import NEAR
+
+if TYPE_CHECKING:
+    from trio_nsqd.broker.channel import Channel
+
+_READ_AHEAD = 128 << 10
+
+
+def from_backlog(channel: "Channel", consumer: Consumer, most: int, now: float) -> bool:
+    """Deliver up to `most` from the head of the backlog: one slice of the log. False if it must wait."""
+    backlog = channel.lanes[0]
+    head = channel.head(0, min(max(backlog.bytes, NEAR), _READ_AHEAD))
+    if head is None:
+        return not backlog.count
+    run, start, end = head
+    end = min(end, start + most)
+    frames = run.frames(start, end)
+    if len(frames) > mailbox.CAPACITY:
+        end = run.reach(start, end, mailbox.CAPACITY)
+        frames = run.frames(start, end)
+    size = len(frames) - HEAD_SIZE * (end - start)
+    backlog.take(end - start, size)
+    if consumer.sample_rate:
+        _scatter(channel, consumer, run, range(start, end), 1, now)
+    else:
+        shift = run.first_id - run.first
+        _lease(channel, consumer, run, range(start + shift, end + shift), 1, frames, now)
+    return True
+
+
+def from_held(channel: "Channel", consumer: Consumer, most: int, now: float) -> bool:
+    """Deliver up to `most` that are ready again, a lease for each run and attempt count among them."""
+    chosen, room = [], mailbox.CAPACITY
+    for entry in islice(channel.held.ready(), most):
+        chosen.append(entry)
+        room -= (entry >> entries.SIZE_SHIFT & entries.SIZE) + HEAD_SIZE
+        if room <= 0:
+            break
+    chosen.sort(key=entries.TIMELESS.__and__)
+    positions = [entry >> POSITION_SHIFT & POSITION for entry in chosen]
+    done = 0
+    while done < len(chosen) and (run := channel.run_at(positions[done])):
+        by_attempts: dict[int, list[int]] = {}
+        while done < len(chosen) and positions[done] < run.end:
+            by_attempts.setdefault(chosen[done] >> ATTEMPTS_SHIFT & ATTEMPTS, []).append(positions[done])
+            done += 1
+        for attempts, group in by_attempts.items():
+            if isinstance(run, Gap):
+                channel.lose(run, len(group))
+            else:
+                _scatter(channel, consumer, run, group, min(attempts + 1, MAX_ATTEMPTS), now)
+    channel.held.take_ready(chosen[:done])
+    return done == len(chosen)
+
+
+def _scatter(
+    channel: "Channel", consumer: Consumer, run: Run, positions: Sequence[int], attempts: int, now: float
+) -> None:
+    if consumer.sample_rate:
+        sampled = [position for position in positions if random.random() * 100 < consumer.sample_rate]
+        channel.drop("sampled", len(positions) - len(sampled))
+        if not (positions := sampled):
+            return
+    data, first, sizes, offset = run.data, run.first, run.sizes, run.offset
+    pieces: list[Bytes] = []
+    field = attempts.to_bytes(2)
+    for position in positions:
+        start = offset(position)
+        end = start + HEAD_SIZE + sizes[position - first]
+        pieces += data[start : start + ATTEMPTS_AT], field, data[start + ATTEMPTS_AT + 2 : end]
+    ids = list(map((run.first_id - first).__add__, positions))
+    _lease(channel, consumer, run, ids, attempts, b"".join(pieces), now)
+
+
+def _lease(
+    channel: "Channel",
+    consumer: Consumer,
+    run: Run,
+    ids: Sequence[int],
+    attempts: int,
+    frames: Bytes,
+    now: float,
+) -> None:
+    timestamps = run.timestamps() if channel.latency else ()
+    deadline = now + consumer.timeout
+    lease = Lease(consumer, ids, attempts, now, deadline, frames, run.first_id, run.first, run.sizes, timestamps)
+    consumer.in_flight.update(zip(ids, repeat(lease)))
+    consumer.message_count += len(ids)
+    channel.flight.begin(lease, len(frames) - HEAD_SIZE * len(ids))
+    consumer.mailbox.put(lease, len(frames))

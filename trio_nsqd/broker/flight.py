@@ -1,0 +1,163 @@
+"""What becomes of a channel's messages in flight: FIN, REQ, TOUCH, a timeout, or a lost consumer."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
+from typing import TYPE_CHECKING, cast
+
+import attrs
+import trio
+
+from trio_nsqd.broker import lease as leases
+from trio_nsqd.broker.clock import due_ms, now_ms
+from trio_nsqd.broker.consumer import Consumer
+from trio_nsqd.broker.lease import Lease, LeaseHeap
+from trio_nsqd.broker.queue import SLICE
+from trio_nsqd.storage.entries import DEAD, DEFERRED, IN_FLIGHT, READY, STATE, TIMELESS, attempts_of, pack
+
+if TYPE_CHECKING:
+    from trio_nsqd.broker.channel import Channel
+
+# go-nsq and pynsq discard a message after five attempts, and a consumer in a crash loop would burn those
+# in seconds. So from this attempt on, a lost consumer's message waits out its timeout, as all do in nsqd.
+_PATIENT_ATTEMPT = 3
+
+Messages = Iterable[tuple[int, Lease]]
+
+
+class Flight:
+    """The methods that take a client's IDs return those that it does not hold."""
+
+    def __init__(self, channel: "Channel") -> None:
+        self._channel = channel
+        self._departed: dict[Consumer, None] = {}  # gone, but with messages waiting out a timeout
+        self.heap = LeaseHeap(self.holders)
+        self.finish_count = self.requeue_count = self.timeout_count = 0
+        self.by_nearness = [0, 0, 0]
+        self.bytes = 0  # kept up only while `metered`, since it costs work for each message
+        self._metered = False
+
+    def holders(self) -> list[Consumer]:
+        return [*self._channel.consumers, *self._departed]
+
+    @property
+    def count(self) -> int:
+        return sum(len(consumer.in_flight) for consumer in self.holders())
+
+    def snapshot(self) -> Iterator[int] | None:
+        """An entry for each, made only when asked for, from copies: a checkpoint's thread does the work."""
+        copies = [consumer.in_flight.copy() for consumer in self.holders() if consumer.in_flight]
+        messages = (message for copy in copies for message in copy.items())
+        return leases.entries(messages, now_ms(), IN_FLIGHT) if copies else None
+
+    def entries(self) -> list[int]:
+        return list(self.snapshot() or ())
+
+    def meter(self, on: bool) -> None:
+        self._metered = on
+        self.bytes = sum(_bytes(consumer.in_flight.items()) for consumer in self.holders()) if on else 0
+
+    def begin(self, lease: Lease, size: int) -> None:
+        self.heap.add(lease)
+        self.by_nearness[lease.consumer.nearness] += len(lease.ids)
+        if self._metered:
+            self.bytes += size
+
+    def _land(self, consumer: Consumer, ids: Sequence[int]) -> tuple[Sequence[int], list[Lease], Sequence[int]]:
+        """Take `ids` out of flight: those that were, their leases, and those that were not."""
+        found = list(map(consumer.in_flight.pop, ids, repeat(None)))
+        missing: Sequence[int] = ()
+        if not all(found):
+            missing = [id for id, lease in zip(ids, found, strict=True) if not lease]
+            ids = [id for id, lease in zip(ids, found, strict=True) if lease]
+            found = list(filter(None, found))
+        landed = cast("list[Lease]", found)
+        if self._metered:
+            self.bytes -= _bytes(zip(ids, landed, strict=True))
+        return ids, landed, missing
+
+    def finish(self, consumer: Consumer, ids: Sequence[int]) -> Sequence[int]:
+        ids, landed, missing = self._land(consumer, ids)
+        consumer.finish_count += len(ids)
+        self.finish_count += len(ids)
+        channel = self._channel
+        if channel.latency:
+            timestamps = [lease.timestamps[id - lease.first_id] for id, lease in zip(ids, landed, strict=True)]
+            channel.latency.add(timestamps, channel.broker.wall.ns())
+        channel.changed()
+        return missing
+
+    def requeue(self, consumer: Consumer, ids: Sequence[int], delay: float) -> Sequence[int]:
+        ids, landed, missing = self._land(consumer, ids)
+        consumer.requeue_count += len(ids)
+        self.requeue_count += len(ids)
+        self._give_back(zip(ids, landed, strict=True), delay)
+        return missing
+
+    def touch(self, consumer: Consumer, ids: Sequence[int]) -> Sequence[int]:
+        longest = self._channel.broker.options.max_msg_timeout
+        for id in ids:
+            if lease := consumer.in_flight.get(id):
+                deadline = min(trio.current_time() + consumer.timeout, lease.delivered + longest)
+                consumer.in_flight[id] = renewed = attrs.evolve(lease, ids=(id,), deadline=deadline, frames=None)
+                self.heap.add(renewed)
+        return [id for id in ids if id not in consumer.in_flight]
+
+    def why_not_held(self, id: int) -> str:
+        owned = any(id in consumer.in_flight for consumer in self.holders())
+        return "client does not own message" if owned else "ID not in flight"
+
+    def expire(self, now: float) -> None:
+        budget = SLICE
+        while budget > 0 and self.heap.next_deadline() <= now:
+            lease = self.heap.pop()
+            budget -= len(lease.ids)
+            self.timeout_count += self._recall(lease)
+            if not lease.consumer.in_flight:
+                self._departed.pop(lease.consumer, None)
+            self._channel.review(lease.consumer)
+
+    def orphan(self, consumer: Consumer) -> None:
+        """Take back a lost consumer's messages, including those still in its mailbox."""
+        limit = self._channel.settings.max_attempts
+        for lease in dict.fromkeys(consumer.in_flight.values()):
+            if lease.attempts < _PATIENT_ATTEMPT or lease.frames is not None or 0 < limit <= lease.attempts:
+                self._recall(lease)
+        if consumer.in_flight:
+            self._departed[consumer] = None
+
+    def _recall(self, lease: Lease) -> int:
+        ids, landed, _ = self._land(lease.consumer, lease.unanswered())
+        self._give_back(zip(ids, landed, strict=True), 0)
+        _void(lease)
+        return len(ids)
+
+    def _give_back(self, messages: Messages, delay: float) -> None:
+        time, state = (due_ms(delay), DEFERRED) if delay else (now_ms(), READY)
+        self.hold(leases.entries(messages, time, state))
+
+    def hold(self, failed: Iterable[int]) -> None:
+        """Keep entries whose delivery failed: as they are, or as dead if that was their last attempt."""
+        if limit := self._channel.settings.max_attempts:
+            death = pack(now_ms(), 0, 0, 0, DEAD)
+            failed = (e & TIMELESS & ~STATE | death if attempts_of(e) >= limit else e for e in failed)
+        self._channel.held.add(failed)
+        self._channel.changed()
+
+    def clear(self) -> None:
+        for consumer in self.holders():
+            for lease in set(consumer.in_flight.values()):
+                _void(lease)
+            consumer.in_flight.clear()
+        self._departed.clear()
+        self.heap.sweep()
+        self.bytes = 0
+
+
+def _void(lease: Lease) -> None:
+    """See that the pump does not send what is no longer the consumer's."""
+    if lease.frames:
+        lease.frames = b""
+
+
+def _bytes(messages: Messages) -> int:
+    return sum(lease.sizes[id - lease.first_id] for id, lease in messages)

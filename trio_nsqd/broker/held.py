@@ -1,0 +1,156 @@
+"""A channel's messages that are neither in its backlog nor in flight: deferred, ready again, or dead."""
+
+import math
+from bisect import bisect_left, insort
+from collections import deque
+from collections.abc import Iterable, Iterator
+from heapq import heapify, heappop, heappush
+from itertools import islice
+
+from trio_nsqd.storage.entries import (
+    DEFERRED,
+    PAGE_BITS,
+    POSITION,
+    POSITION_SHIFT,
+    READY,
+    SIZE,
+    SIZE_SHIFT,
+    STATE,
+    TIME_SHIFT,
+    position_of,
+)
+
+
+class Held:
+    """Entries by page and position, which is how checkpoints and the reclaimer ask for them, and beside
+    that an index for each state. The deferred heap and the ready queue drop a removed entry lazily.
+    """
+
+    def __init__(self) -> None:
+        self.counts = [0, 0, 0]  # by state
+        self.bytes = 0
+        self.dead: dict[int, int] = {}  # by position, in order of death
+        self._pages: dict[int, dict[int, int]] = {}
+        self._page_numbers: list[int] = []  # sorted
+        self._changed: set[int] = set()
+        self._deferred: list[int] = []
+        self._ready: deque[int] = deque()
+
+    def add(self, entries: Iterable[int]) -> None:
+        pages, changed, counts = self._pages, self._changed, self.counts
+        for entry in entries:
+            position = entry >> POSITION_SHIFT & POSITION
+            number = position >> PAGE_BITS
+            if number not in pages:
+                pages[number] = {}
+                insort(self._page_numbers, number)
+            pages[number][position] = entry
+            changed.add(number)
+            self.bytes += entry >> SIZE_SHIFT & SIZE
+            state = entry & STATE
+            counts[state] += 1
+            if state == READY:
+                self._ready.append(entry)
+            elif state == DEFERRED:
+                heappush(self._deferred, entry)
+            else:
+                self.dead[position] = entry
+
+    def remove(self, entries: Iterable[int]) -> None:
+        pages, changed, counts = self._pages, self._changed, self.counts
+        for entry in entries:
+            position = entry >> POSITION_SHIFT & POSITION
+            del pages[position >> PAGE_BITS][position]
+            changed.add(position >> PAGE_BITS)
+            self.bytes -= entry >> SIZE_SHIFT & SIZE
+            counts[entry & STATE] -= 1
+            if self.dead:
+                self.dead.pop(position, None)
+
+    def clear(self) -> None:
+        self._changed.update(self._pages)
+        self._pages = {number: {} for number in self._pages}
+        self._deferred, self._ready, self.dead = [], deque(), {}
+        self.counts, self.bytes = [0, 0, 0], 0
+
+    def holds(self, entry: int) -> bool:
+        position = entry >> POSITION_SHIFT & POSITION
+        page = self._pages.get(position >> PAGE_BITS)
+        return page is not None and page.get(position) is entry
+
+    def next_due(self) -> float:
+        """On Trio's clock."""
+        return (self._deferred[0] >> TIME_SHIFT) / 1000 if self._deferred else math.inf
+
+    def promote(self, now: int, most: int) -> None:
+        """Make deferred entries that are due ready. No page changes: a past due time says the same."""
+        heap, pages, limit, promoted = self._deferred, self._pages, now + 1 << TIME_SHIFT, 0
+        while most and heap and heap[0] < limit:
+            most -= 1
+            entry = heappop(heap)
+            position = entry >> POSITION_SHIFT & POSITION
+            page = pages.get(position >> PAGE_BITS)
+            if page and page.get(position) is entry:
+                page[position] = entry = entry | READY
+                self._ready.append(entry)
+                promoted += 1
+        self.counts[DEFERRED] -= promoted
+        self.counts[READY] += promoted
+
+    def oldest_ready(self) -> int | None:
+        while self._ready and not self.holds(self._ready[0]):
+            self._ready.popleft()
+        return self._ready[0] if self._ready else None
+
+    def ready(self) -> Iterator[int]:
+        """In the order in which they will be delivered."""
+        return iter(self._ready) if len(self._ready) == self.counts[READY] else filter(self.holds, self._ready)
+
+    def take_ready(self, entries: list[int]) -> None:
+        """Remove some of the first that `ready` gave."""
+        exact = len(self._ready) == self.counts[READY]
+        self.remove(entries)
+        if exact and set(islice(self._ready, len(entries))) == set(entries):
+            for _ in entries:
+                self._ready.popleft()
+        else:
+            self.oldest_ready()
+
+    def deferred(self) -> Iterator[int]:
+        """Soonest first, by walking the heap from its root."""
+        heap = self._deferred
+        frontier = [(entry, 0) for entry in heap[:1]]
+        while frontier:
+            entry, index = heappop(frontier)
+            for child in range(2 * index + 1, min(2 * index + 3, len(heap))):
+                heappush(frontier, (heap[child], child))
+            if self.holds(entry):
+                yield entry
+
+    def between(self, start: int, end: int) -> Iterator[int]:
+        """By position."""
+        numbers = self._page_numbers
+        for index in range(bisect_left(numbers, start >> PAGE_BITS), len(numbers)):
+            if numbers[index] << PAGE_BITS >= end:
+                return
+            for entry in sorted(self._pages[numbers[index]].values(), key=position_of):
+                if start <= position_of(entry) < end:
+                    yield entry
+
+    def page_numbers(self) -> list[int]:
+        return self._page_numbers
+
+    def take_changes(self) -> dict[int, list[int]]:
+        """Each page that changed since the last call. Also the moment to shed what is no longer needed."""
+        changes = {number: list(self._pages[number].values()) for number in self._changed}
+        self._changed.clear()
+        if emptied := [number for number, entries in changes.items() if not entries]:
+            for number in emptied:
+                del self._pages[number]
+            self._page_numbers = sorted(self._pages)
+        if len(self._deferred) > 2 * self.counts[DEFERRED]:
+            self._deferred = list(filter(self.holds, self._deferred))
+            heapify(self._deferred)
+        if len(self._ready) > 2 * self.counts[READY]:
+            self._ready = deque(self.ready())
+        return changes

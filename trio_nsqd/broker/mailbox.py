@@ -1,0 +1,43 @@
+"""The memory channel to a connection's pump."""
+
+import math
+
+import trio
+
+from trio_nsqd.broker.lease import Lease
+from trio_nsqd.protocol.frames import Bytes
+
+CAPACITY = 256 << 10
+
+
+class Mailbox:
+    """Carries leases and replies, in order. It is bounded in bytes, by senders who look at `size` first."""
+
+    def __init__(self) -> None:
+        self._send, self._receive = trio.open_memory_channel[Lease | bytes](math.inf)
+        self.size = 0  # of all that is waiting or being sent
+        self._items = 0
+
+    @property
+    def full(self) -> bool:
+        return self.size >= CAPACITY
+
+    def put(self, item: Lease | bytes, size: int) -> None:
+        self.size += size
+        self._items += 1
+        self._send.send_nowait(item)
+
+    async def take(self) -> tuple[list[Bytes], int]:
+        """All that is waiting, and the size to subtract once it is sent."""
+        item = await self._receive.receive()
+        chunks: list[Bytes] = []
+        while True:
+            if isinstance(item, bytes):
+                chunks.append(item)
+            elif item.frames:  # empty if it was recalled while it waited
+                chunks.append(item.frames)
+                item.frames = None
+            self._items -= 1
+            if not self._items:
+                return chunks, self.size
+            item = self._receive.receive_nowait()
