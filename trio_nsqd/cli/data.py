@@ -1,0 +1,112 @@
+"""`trio-nsqd check` and `export`, which work on a data folder that no daemon is using."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import trio
+import typer
+
+from trio_nsqd.cli.flags import variable
+from trio_nsqd.logs import log_to_stderr, printable
+from trio_nsqd.options import Options, StartupError
+
+DataPath = Annotated[Path, typer.Option(metavar="PATH", envvar=variable("data-path"), help="The daemon's --data-path.")]
+
+_CAVEATS = {
+    "delayed": "deferred messages will be delivered at once: nsqd keeps no delays on disk",
+    "dead": "dead letters will be delivered again: nsqd has none",
+    "settings": "topics and channels lose their settings, such as max_attempts and retain",
+    "large": "messages are over 1 MiB: start nsqd with a --max-msg-size that covers them, or it discards their files",
+    "damaged": "messages were lost to damage, and are not in the export",
+}
+
+
+@contextmanager
+def _progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal. Elsewhere, a line for each tenth of a job long enough to need it."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import Progress
+
+        with Progress(console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(label, total=total)
+            yield lambda amount: bar.advance(task, amount)
+        return
+    done = 0
+
+    def advance(amount: int) -> None:
+        nonlocal done
+        before, done = done, done + amount
+        if total and 10 * done // total > 10 * before // total:
+            print(f"{label}: {100 * done // total}%", file=sys.stderr)
+
+    yield advance
+
+
+def check(
+    data_path: DataPath = Path(),
+    repair: Annotated[bool, typer.Option("--repair", help="Rebuild the state database if it is unusable.")] = False,
+) -> None:
+    """Verify every record and row in a data folder. The status is 1 if anything is wrong."""
+    from trio_nsqd.storage.check import Check
+    from trio_nsqd.storage.folder import open_folder
+
+    log_to_stderr("error")
+    with open_folder(data_path, create=False) as folder, _failing_as("check"):
+        checker = Check(folder)
+        with _progress("Reading", checker.total_bytes) as progress:
+            checker.verify(progress)
+        for line in [
+            *(f"note: {note}" for note in checker.notes),
+            *(f"problem: {p}" for p in checker.problems),
+        ]:
+            print(printable(line))
+        print(f"{checker.messages} intact messages, finished or not; {len(checker.problems)} problems")
+        if checker.needs_repair and repair:
+            print(f"Rebuilt the state database. These topics are paused: {', '.join(checker.repair()) or 'none'}")
+            print("Start the daemon, create any channel that is missing, and only then unpause each topic.")
+            print("Each channel will then get all that the topic's files hold, including finished messages.")
+        elif checker.problems:
+            fix = "Run this again with --repair." if checker.needs_repair else "No repair is needed to start."
+            print(fix)
+            raise typer.Exit(1)
+
+
+def export(out: Annotated[Path, typer.Argument(metavar="OUT")], data_path: DataPath = Path()) -> None:
+    """Write every topic, channel and unfinished message to OUT, as a data folder that nsqd opens."""
+    from trio_nsqd.daemon import ungrouped
+    from trio_nsqd.storage.folder import open_folder
+    from trio_nsqd.storage.nsqd_export import Export
+    from trio_nsqd.storage.store import open_store
+
+    async def run() -> Export:
+        with (
+            ungrouped(),
+            open_folder(data_path, create=False) as folder,
+            _progress("Exporting", None) as progress,
+        ):
+            async with open_store(folder, Options()) as store:
+                job = Export(store, out, progress)
+                await job.run()
+        return job
+
+    log_to_stderr("warn")
+    with _failing_as("export"):
+        tally = trio.run(run).tally
+    print(f"exported {tally['written']} messages to {out}")
+    for key, caveat in _CAVEATS.items():
+        if tally[key]:
+            print(f"note: {tally[key]} {caveat}")
+    if tally["damaged"]:
+        raise typer.Exit(1)
+
+
+@contextmanager
+def _failing_as(verb: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StartupError(f"cannot {verb}: {error}") from None

@@ -1,0 +1,66 @@
+"""The entry point, and the table of commands."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from trio_nsqd.cli import data, flags, operate, pub, stat, tail, unit
+from trio_nsqd.cli.client import ToolError
+from trio_nsqd.cli.flags import UsageError
+from trio_nsqd.logs import printable
+from trio_nsqd.options import StartupError
+from trio_nsqd.version import NSQ_VERSION, VERSION
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "pub": pub.pub,
+    "tail": tail.tail,
+    "stat": stat.stat,
+    "peek": operate.peek,
+    "dead": operate.dead,
+    "seek": operate.seek,
+    "check": data.check,
+    "export": data.export,
+    "systemd": unit.systemd,
+}
+
+
+def root(
+    context: typer.Context,
+    config: Annotated[str | None, typer.Option(metavar="PATH", help="A config file, in nsqd's TOML.")] = None,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    **given: Any,
+) -> None:
+    """NSQ's message daemon. With no command, it serves.
+
+    Flags take nsqd's names and spellings. Each can also be set in the --config file, or by a variable:
+    --data-path is TRIO_NSQD_DATA_PATH. A flag beats a variable, which beats the file.
+    """
+    if version:
+        print(f"trio-nsqd v{VERSION} (nsqd v{NSQ_VERSION})")
+    elif context.invoked_subcommand is None:
+        from trio_nsqd.cli.serve import serve
+
+        raise typer.Exit(serve(lambda: flags.load(given, config)))
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    try:
+        if arguments and arguments[0] in COMMANDS:
+            app.callback()(lambda: None)
+        else:
+            arguments = flags.normalise(arguments)
+            *own, _ = inspect.signature(root).parameters.values()
+            root.__signature__ = inspect.Signature([*own, *flags.parameters()])  # type: ignore[attr-defined]
+            app.callback(invoke_without_command=True)(root)
+        for name, command in COMMANDS.items():
+            app.command(name)(command)
+        app(arguments, prog_name="trio-nsqd")
+    except (UsageError, StartupError, ToolError) as error:
+        print(f"trio-nsqd: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,96 @@
+"""Running the daemon as a process: signals, systemd, logging and limits."""
+
+import gc
+import resource
+import signal
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+
+import trio
+
+from trio_nsqd.cli.flags import UsageError
+from trio_nsqd.daemon import Daemon, open_daemon
+from trio_nsqd.integrations import systemd
+from trio_nsqd.logs import log_to_stderr, logger
+from trio_nsqd.options import Options, StartupError
+
+
+def serve(load: Callable[[], Options]) -> int:
+    """Returns the exit status."""
+    options = load()
+    log_to_stderr(options.log_level, options.log_format, options.log_prefix)
+    with suppress(ValueError, OSError):  # as Go does
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # The hot paths make no cycles, and a collection's pause grows with all that is alive.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
+    try:
+        return trio.run(_Process(options, load).run)
+    except Exception:
+        logger.critical("stopped by a bug in trio-nsqd", exc_info=True)
+        return 1
+
+
+class _Process:
+    def __init__(self, options: Options, load: Callable[[], Options]) -> None:
+        self._options, self._load = options, load
+        self._daemon: Daemon | None = None
+        self._running = trio.CancelScope()
+
+    async def run(self) -> int:
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._handle, signals)
+                nursery.start_soon(systemd.feed_watchdog)
+                status = await self._serve()
+                nursery.cancel_scope.cancel()
+        return status
+
+    async def _serve(self) -> int:
+        try:
+            sockets = systemd.passed_sockets()
+            with self._running:
+                async with open_daemon(self._options, sockets=sockets, progress=systemd.still_starting) as daemon:
+                    self._daemon = daemon
+                    self._ready()
+                    await daemon.wait_drained(lambda left: systemd.notify(f"STATUS=Draining: {left} messages left"))
+                    self._stop("drained")
+        except StartupError as error:
+            logger.critical("%s", error)
+            systemd.notify(f"STATUS={error}")
+            return 1
+        logger.info("stopped")
+        return 0
+
+    def _ready(self) -> None:
+        assert self._daemon
+        addresses = filter(None, (self._daemon.tcp_address, self._daemon.http_address, self._daemon.https_address))
+        systemd.notify("READY=1", f"STATUS=Serving on {', '.join(addresses)}")
+
+    def _stop(self, reason: str) -> None:
+        logger.info("stopping: %s", reason)
+        systemd.notify("STOPPING=1", "STATUS=Stopping")
+        self._running.cancel()
+
+    async def _handle(self, signals: AsyncIterator[int]) -> None:
+        async for number in signals:
+            daemon = self._daemon
+            if number == signal.SIGHUP:
+                if daemon and not self._running.cancel_called:
+                    self._reload(daemon)
+            elif number == signal.SIGTERM and self._options.sigterm == "drain" and daemon and not daemon.draining:
+                systemd.notify("STOPPING=1")
+                daemon.drain()
+            else:
+                self._stop(signal.Signals(number).name)
+
+    def _reload(self, daemon: Daemon) -> None:
+        systemd.reloading()
+        try:
+            daemon.reload(self._load())
+        except (UsageError, StartupError) as error:
+            logger.error("not reloaded, so the old settings stay: %s", error)
+        else:
+            logger.info("reloaded certificates, log level and lookupd addresses")
+        self._ready()

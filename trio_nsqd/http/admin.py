@@ -1,0 +1,119 @@
+"""Requests that change topics and channels. The router stores each change before it replies."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+import attrs
+
+from trio_nsqd import values
+from trio_nsqd.broker import dead
+from trio_nsqd.broker.channel import Channel
+from trio_nsqd.broker.seek import Target, seek
+from trio_nsqd.broker.topic import Topic
+from trio_nsqd.http import params
+from trio_nsqd.http.messages import HttpError, Request, Response, json_response
+from trio_nsqd.node import Node
+from trio_nsqd.options import FLAGS
+
+
+def queue(node: Node, request: Request) -> Topic | Channel:
+    """Whichever the path is about."""
+    return params.topic(node, request) if request.path.startswith("/topic/") else params.channel(node, request)
+
+
+async def create_topic(node: Node, request: Request) -> None:
+    node.broker.topic(params.topic_name(request))
+
+
+async def create_channel(node: Node, request: Request) -> None:
+    topic, name = params.topic_and_channel_name(node, request)
+    topic.channel(name)
+
+
+async def delete_topic(node: Node, request: Request) -> None:
+    node.broker.delete_topic(params.topic(node, request))
+
+
+async def delete_channel(node: Node, request: Request) -> None:
+    channel = params.channel(node, request)
+    channel.topic.delete_channel(channel)
+
+
+async def empty_topic(node: Node, request: Request) -> None:
+    params.topic_name(request)
+    params.topic(node, request).empty()
+
+
+async def empty_channel(node: Node, request: Request) -> None:
+    params.channel(node, request).empty()
+
+
+async def pause(node: Node, request: Request) -> None:
+    queue(node, request).set_paused(True)
+
+
+async def unpause(node: Node, request: Request) -> None:
+    queue(node, request).set_paused(False)
+
+
+async def show_settings(node: Node, request: Request) -> Response:
+    settings = attrs.asdict(queue(node, request).settings)
+    return json_response({k: values.format_duration(v) if isinstance(v, float) else v for k, v in settings.items()})
+
+
+async def configure(node: Node, request: Request) -> Response:
+    """All the given settings or none. `default` goes back to the daemon's."""
+    target = queue(node, request)
+    overrides, known = dict(target.overrides), attrs.fields_dict(type(target.settings))
+    for name, text in request.query.items():
+        if name in known and text == "default":
+            overrides.pop(name, None)
+        elif name in known:
+            value = params.parsed(name, text, FLAGS[name].kind.parse)
+            assert isinstance(value, int | float | str)
+            overrides[name] = value
+        elif name != "topic" and (name != "channel" or isinstance(target, Topic)):
+            raise HttpError(400, "INVALID_OPTION", f"unknown setting {name[:80]!r}: expected {', '.join(known)}")
+    target.configure(overrides)
+    return await show_settings(node, request)
+
+
+def _message_id(text: str) -> int:
+    if not re.fullmatch(r"[0-9a-f]{16}", text):
+        raise ValueError("expected 16 hex digits")
+    return int(text, 16)
+
+
+async def _release_dead(node: Node, request: Request, action: dead.Action) -> Response:
+    channel = params.channel(node, request)
+    id = params.parsed("id", request.query["id"], _message_id) if "id" in request.query else None
+    count = await dead.release(channel, action, id)
+    if id is not None and not count:
+        raise HttpError(404, "MESSAGE_NOT_FOUND", "this channel has no dead letter with that id")
+    return json_response({"count": count})
+
+
+async def requeue_dead(node: Node, request: Request) -> Response:
+    return await _release_dead(node, request, dead.requeue)
+
+
+async def empty_dead(node: Node, request: Request) -> Response:
+    return await _release_dead(node, request, dead.discard)
+
+
+def _seek_target(text: str) -> Target:
+    if text == "earliest":
+        return "earliest"
+    if text == "latest":
+        return "latest"
+    try:
+        # An unescaped + in a query arrives as a space.
+        time = datetime.fromisoformat(re.sub(r" (?=[0-9]{2}:[0-9]{2}$)", "+", text.upper()))
+        return (time - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1) * 1000
+    except (ValueError, TypeError):  # TypeError: it has no zone
+        raise ValueError("expected earliest, latest, or a time such as 2027-01-02T15:04:05Z") from None
+
+
+async def seek_channel(node: Node, request: Request) -> Response:
+    channel = params.channel(node, request)
+    return json_response(await seek(channel, params.parsed("to", params.required(request, "to"), _seek_target)))

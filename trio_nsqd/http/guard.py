@@ -1,0 +1,96 @@
+"""Who may make which request."""
+
+import ipaddress
+from contextlib import suppress
+from enum import Enum, auto
+from urllib.parse import urlsplit
+
+from trio_nsqd.http.messages import HttpError, Request
+from trio_nsqd.integrations.auth import AuthError, Authority, Credentials
+from trio_nsqd.node import Node
+
+_CHALLENGE = "WWW-Authenticate: Bearer\r\n"
+
+
+class Access(Enum):
+    OPEN = auto()
+    PUBLISH = auto()
+    CHANGE = auto()
+    BODIES = auto()
+
+
+def check(node: Node, request: Request, access: Access) -> None:
+    """Everything but the grant that a publish needs."""
+    headers, options = request.headers, node.options
+    from_browser = b"origin" in headers or b"sec-fetch-site" in headers
+    if from_browser:
+        _refuse_other_sites(node, request)
+    # Browsers mark every POST, but a GET over plain HTTP may carry no sign of them.
+    if (from_browser or access is Access.BODIES) and not _is_our_name(node, request):
+        detail = "this node does not know the name in the Host header; add it with --http-allowed-host"
+        raise HttpError(403, "FORBIDDEN", detail)
+    if access is Access.PUBLISH:
+        return
+    certified = request.tls is not None and request.tls.common_name is not None
+    needs_certificate = access is Access.BODIES and options.tls_client_auth_policy and not certified
+    if (node.authority or needs_certificate) and not _is_trusted(node, request):
+        other_way = "" if node.authority else "a client certificate, "
+        detail = f"this needs {other_way}a unix socket or an address within --http-trusted-cidr"
+        # NSQ's own tools show only `message`.
+        raise HttpError(403, "FORBIDDEN: not in --http-trusted-cidr", detail)
+
+
+def _refuse_other_sites(node: Node, request: Request) -> None:
+    site, origin = request.header(b"sec-fetch-site"), request.header(b"origin")
+    if site is not None:
+        ours = site in ("same-origin", "none")
+    else:
+        authority = (origin or "").partition("://")[2].lower()
+        # A proxy may have rewritten Host, but then the operator has named the public one.
+        ours = authority == (request.header(b"host") or "?").lower() or _is_listed(node, _host_name(authority))
+    if not ours:
+        raise HttpError(403, "FORBIDDEN", "a page on another site may not do this")
+
+
+def _host_name(authority: str) -> str:
+    try:
+        return (urlsplit(f"//{authority}").hostname or "").removesuffix(".")
+    except ValueError:
+        return "."
+
+
+def _is_listed(node: Node, name: str) -> bool:
+    return name in map(str.lower, node.options.http_allowed_host)
+
+
+def _is_our_name(node: Node, request: Request) -> bool:
+    """Against DNS rebinding, where another site's name is made to point at this node."""
+    name = _host_name(request.header(b"host") or "")
+    with suppress(ValueError):
+        return bool(ipaddress.ip_address(name))
+    own = node.hostname.lower(), node.broadcast_address.lower()
+    return "." not in name or name.endswith(".localhost") or name in own or _is_listed(node, name)
+
+
+def _is_trusted(node: Node, request: Request) -> bool:
+    if not request.peer.host:
+        return True
+    address = ipaddress.ip_address(request.peer.host)
+    return any(address in ipaddress.ip_network(network) for network in node.options.http_trusted_cidr)
+
+
+async def check_grant(authority: Authority, request: Request, topic: str) -> None:
+    scheme, _, secret = request.headers.get(b"authorization", b"").strip().partition(b" ")
+    if scheme.lower() != b"bearer" or not secret:
+        raise HttpError(401, "UNAUTHORIZED", "send the header Authorization: Bearer SECRET", _CHALLENGE)
+    tls = request.tls
+    try:
+        credentials = Credentials(secret.strip(), request.peer.host, bool(tls), (tls and tls.common_name) or "")
+        grant = await authority.recall(credentials)
+    except AuthError as error:
+        detail = "the auth server refused this secret" if error.denied else "no auth server could check this secret"
+        raise HttpError(401, "UNAUTHORIZED", detail, _CHALLENGE) from None
+    if not grant.rules:
+        raise HttpError(401, "UNAUTHORIZED", "this secret has no grants", _CHALLENGE)
+    if not grant.allows(topic):
+        raise HttpError(403, "FORBIDDEN", f"this secret may not publish to {topic}")

@@ -1,0 +1,86 @@
+"""Requests and responses."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from http import HTTPStatus
+from urllib.parse import parse_qsl, unquote
+
+import attrs
+import msgspec
+
+from trio_nsqd.net.listeners import Peer
+from trio_nsqd.net.tls import Tls
+from trio_nsqd.storage.committer import Commit
+
+TEXT = "text/plain; charset=utf-8"
+JSON = "application/json; charset=utf-8"
+
+
+@attrs.define
+class Request:
+    method: str
+    path: str
+    query: Mapping[str, str]  # the first value of each name
+    headers: dict[bytes, bytes]  # by lower-case name
+    peer: Peer
+    tls: Tls | None
+    keep_alive: bool
+    old: bool  # HTTP/1.0
+    body: bytes = b""
+
+    def header(self, name: bytes) -> str | None:
+        value = self.headers.get(name)
+        return None if value is None else value.decode("latin-1").strip()
+
+
+def _split_target(target: bytes) -> tuple[str, Mapping[str, str]]:
+    path, _, query = target.decode("latin-1").partition("?")
+    if not path.startswith("/") and "://" in path:
+        path = "/" + path.split("://", 1)[1].partition("/")[2]
+    return unquote(path), dict(reversed(parse_qsl(query, keep_blank_values=True)))
+
+
+_recall_target = lru_cache(maxsize=1024)(_split_target)
+
+
+def split_target(target: bytes) -> tuple[str, Mapping[str, str]]:
+    return _recall_target(target) if len(target) < 256 else _split_target(target)
+
+
+@attrs.define
+class Response:
+    body: bytes = b""
+    content_type: str = TEXT
+    status: int = 200
+    headers: str = ""  # further lines, each ending in CRLF; never made of a client's text
+    commit: Commit | None = None  # it may be sent only once this has succeeded
+
+    def encode(self, request: Request | None) -> bytes:
+        connection = "close" if not (request and request.keep_alive) else "keep-alive" if request.old else ""
+        head = _head(self.status, self.content_type, len(self.body), self.headers, connection)
+        return head if request and request.method == "HEAD" else head + self.body
+
+
+@lru_cache(maxsize=256)
+def _head(status: int, content_type: str, length: int, headers: str, connection: str) -> bytes:
+    return (
+        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n"
+        f"Content-Type: {content_type}\r\n"
+        f"Content-Length: {length}\r\n"
+        "X-Nsq-Content-Type: nsq; version=1.0\r\n"
+        "X-Content-Type-Options: nosniff\r\n"
+        f"{headers}" + (f"Connection: {connection}\r\n" if connection else "") + "\r\n"
+    ).encode()
+
+
+def json_response(value: object, status: int = 200, headers: str = "") -> Response:
+    return Response(msgspec.json.encode(value), JSON, status, headers)
+
+
+class HttpError(Exception):
+    """`code` is what programs match, as nsqd's `message`; `detail` is for people."""
+
+    def __init__(self, status: int, code: str, detail: str = "", headers: str = "") -> None:
+        super().__init__(code)
+        fields = {"message": code, "detail": detail} if detail else {"message": code}
+        self.response = json_response(fields, status, headers)

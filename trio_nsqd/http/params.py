@@ -1,0 +1,59 @@
+"""Query parameters, with nsqd's error for each mistake."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from trio_nsqd.broker.channel import Channel
+from trio_nsqd.broker.topic import Topic
+from trio_nsqd.http.messages import HttpError, Request
+from trio_nsqd.node import Node
+from trio_nsqd.protocol import names
+
+T = TypeVar("T")
+
+
+def required(request: Request, name: str) -> str:
+    if name not in request.query:
+        raise HttpError(400, f"MISSING_ARG_{name.upper()}")
+    return request.query[name]
+
+
+def parsed(name: str, text: str, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise HttpError(400, f"INVALID_ARG_{name.upper()}", f"invalid {name} {text[:80]!r}: {error}") from None
+
+
+def switch(request: Request, name: str, default: bool) -> bool:
+    """As in nsqd, any value but these two is true."""
+    return request.query[name] not in ("false", "0") if name in request.query else default
+
+
+def _name(request: Request, kind: str, code: str) -> str:
+    if not names.is_valid(name := required(request, kind)):
+        raise HttpError(400, code)
+    return name
+
+
+def topic_name(request: Request) -> str:
+    return _name(request, "topic", "INVALID_TOPIC")
+
+
+def topic(node: Node, request: Request) -> Topic:
+    if not (found := node.broker.topics.get(required(request, "topic"))):
+        raise HttpError(404, "TOPIC_NOT_FOUND")
+    return found
+
+
+def topic_and_channel_name(node: Node, request: Request) -> tuple[Topic, str]:
+    _name(request, "topic", "INVALID_ARG_TOPIC")
+    name = _name(request, "channel", "INVALID_ARG_CHANNEL")
+    return topic(node, request), name
+
+
+def channel(node: Node, request: Request) -> Channel:
+    parent, name = topic_and_channel_name(node, request)
+    if name not in parent.channels:
+        raise HttpError(404, "CHANNEL_NOT_FOUND")
+    return parent.channels[name]

@@ -1,0 +1,104 @@
+"""Bytes in, requests out, within limits."""
+
+from collections import deque
+from contextlib import suppress
+
+import httptools
+
+from trio_nsqd.http.messages import HttpError, Request, split_target
+from trio_nsqd.net.listeners import Peer
+from trio_nsqd.net.tls import Tls
+from trio_nsqd.options import Options
+
+MAX_HEAD = 64 << 10
+_HEAD_TOO_BIG = 431, "HEAD_TOO_BIG", f"a request's line and headers may take {MAX_HEAD} bytes"
+
+
+class RequestReader:
+    """Whole requests gather in `requests`. After `error` is set, the stream is of no more use.
+
+    The `on_*` methods are httptools' callbacks.
+    """
+
+    def __init__(self, options: Options, peer: Peer, tls: Tls | None) -> None:
+        self.requests: deque[Request] = deque()
+        self.error: HttpError | None = None
+        self.unfinished: Request | None = None  # its head is here, its body not yet
+        self.mid_request = False
+        self._options, self._peer, self._tls = options, peer, tls
+        self._parser = httptools.HttpRequestParser(self)
+        self._target = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._head_size = self._fruitless = self._room = 0
+        self._body = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        # httptools buffers a header until it ends, so count the bytes that have led to nothing yet.
+        self._fruitless += len(data)
+        while data and not self.error:
+            try:
+                self._parser.feed_data(data)
+                data = b""
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._without_upgrade() + data[upgrade.args[0] :]
+            except httptools.HttpParserError:
+                self.error = self.error or HttpError(400, "BAD_REQUEST", "this is not valid HTTP")
+        if self._fruitless > MAX_HEAD:
+            self.error = self.error or HttpError(*_HEAD_TOO_BIG)
+
+    def _without_upgrade(self) -> bytes:
+        """Java's client offers h2c on a POST, and httptools then skips the body: ask again without the offer."""
+        method, version = self._parser.get_method(), self._parser.get_http_version().encode()
+        if method == b"CONNECT":
+            self.error = HttpError(405, "METHOD_NOT_ALLOWED")
+        headers = b"".join(b"%b: %b\r\n" % header for header in self._headers.items() if header[0] != b"upgrade")
+        self._parser = httptools.HttpRequestParser(self)
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._target, version, headers)
+
+    def _refuse(self, status: int, code: str, detail: str = "") -> None:
+        self.error = HttpError(status, code, detail)
+        raise self.error  # which stops the parser
+
+    def _refuse_body(self) -> None:
+        assert self.unfinished
+        self._refuse(413, "MSG_TOO_BIG" if self.unfinished.path == "/pub" else "BODY_TOO_BIG")
+
+    def on_message_begin(self) -> None:
+        self.mid_request, self._target, self._headers, self._head_size = True, b"", {}, 0
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._head_size += len(name) + len(value)
+        if not self.unfinished:  # else it is a trailer
+            self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        parser, options = self._parser, self._options
+        if self._head_size + len(self._target) > MAX_HEAD:
+            self._refuse(*_HEAD_TOO_BIG)
+        self._fruitless = 0
+        if parser.should_upgrade():
+            return
+        path, query = split_target(self._target)
+        method, old = parser.get_method().decode(), parser.get_http_version() == "1.0"
+        keep_alive = parser.should_keep_alive()
+        self.unfinished = Request(method, path, query, self._headers, self._peer, self._tls, keep_alive, old)
+        self._room = options.max_msg_size if path == "/pub" else options.max_body_size
+        with suppress(KeyError):
+            if int(self._headers[b"content-length"]) > self._room:
+                self._refuse_body()
+
+    def on_body(self, part: bytes) -> None:
+        self._fruitless = 0
+        self._body += part
+        if len(self._body) > self._room:
+            self._refuse_body()
+
+    def on_message_complete(self) -> None:
+        if request := self.unfinished:
+            request.body = bytes(self._body)
+            self._body.clear()
+            self.requests.append(request)
+        self.unfinished, self.mid_request, self._fruitless = None, False, 0

@@ -1,0 +1,96 @@
+"""Requests that only look."""
+
+from functools import cache
+from importlib.resources import files
+
+from trio_nsqd import values
+from trio_nsqd.broker import peek
+from trio_nsqd.http import params, stats_text
+from trio_nsqd.http.messages import Request, Response, json_response
+from trio_nsqd.integrations import prometheus
+from trio_nsqd.node import Node
+from trio_nsqd.version import NSQ_VERSION, VERSION
+
+DASHBOARD = {
+    "/": ("index.html", "text/html; charset=utf-8"),
+    "/dashboard.css": ("dashboard.css", "text/css; charset=utf-8"),
+    "/dashboard.js": ("dashboard.js", "text/javascript; charset=utf-8"),
+    "/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+_PAGE_HEADERS = (
+    "Content-Security-Policy: default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'\r\n"
+    "Cache-Control: no-cache\r\n"
+)
+
+
+async def ping(node: Node, _: Request) -> Response:
+    health = node.health
+    return Response(health.encode(), status=200 if health == "OK" else 500)
+
+
+async def info(node: Node, _: Request) -> Response:
+    options, draining = node.options, node.broker.draining
+    fields = {
+        "version": NSQ_VERSION,
+        "broadcast_address": node.broadcast_address,
+        "hostname": node.hostname,
+        "http_port": node.ports.get("http", -1),
+        "tcp_port": node.ports.get("tcp", -1),
+        "start_time": node.start_time,
+        "max_heartbeat_interval": round(options.max_heartbeat_interval * 1e9),
+        "max_output_buffer_size": options.max_output_buffer_size,
+        "max_output_buffer_timeout": round(options.max_output_buffer_timeout * 1e9),
+        "max_deflate_level": options.max_deflate_level,
+        "topology_zone": options.topology_zone,
+        "topology_region": options.topology_region,
+        "trio_nsqd_version": VERSION,
+        "ack": options.ack,
+        "draining": draining,
+    }
+    return json_response(fields | {"unfinished_count": node.broker.unfinished()} if draining else fields)
+
+
+async def stats(node: Node, request: Request) -> Response:
+    statistics = node.statistics(
+        request.query.get("topic", ""),
+        request.query.get("channel", ""),
+        clients=params.switch(request, "include_clients", True),
+        memory=params.switch(request, "include_mem", True),
+    )
+    if request.query.get("format") == "json":
+        return json_response(statistics)
+    return Response(stats_text.render(statistics, node.broker.wall.ms() / 1000).encode())
+
+
+async def metrics(node: Node, _: Request) -> Response:
+    return Response(prometheus.render(node.statistics(clients=False)), prometheus.CONTENT_TYPE)
+
+
+def _limit(request: Request) -> int:
+    return min(params.parsed("limit", request.query.get("limit", "10"), values.integer(1)), peek.MOST_MESSAGES)
+
+
+def _messages(messages: list[peek.Message]) -> Response:
+    return json_response({"messages": messages}, headers="Cache-Control: no-store\r\n")
+
+
+async def peek_topic(node: Node, request: Request) -> Response:
+    return _messages(await peek.peek_topic(params.topic(node, request), _limit(request)))
+
+
+async def peek_channel(node: Node, request: Request) -> Response:
+    channel = params.channel(node, request)
+    state = params.parsed("state", request.query.get("state", "ready"), values.choice(*peek.STATES))
+    return _messages(await peek.peek_channel(channel, state, _limit(request)))
+
+
+@cache
+def _asset(name: str) -> bytes:
+    return (files("trio_nsqd.http") / "dashboard" / name).read_bytes()
+
+
+async def dashboard(_: Node, request: Request) -> Response:
+    name, content_type = DASHBOARD[request.path]
+    return Response(_asset(name), content_type, headers=_PAGE_HEADERS)

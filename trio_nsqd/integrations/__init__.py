@@ -1,0 +1,1 @@
+"""Other programs: nsqlookupd, auth servers, statsd, Prometheus and systemd."""

@@ -1,0 +1,128 @@
+"""nsqd's auth-server protocol."""
+
+import random
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Literal
+from urllib.parse import urlencode
+
+import attrs
+import trio
+
+from trio_nsqd.integrations.web import Web, WebError, redact
+from trio_nsqd.logs import logger
+from trio_nsqd.options import Options
+
+_MOST_CACHED = 1024
+_LONGEST_TTL = 10**9
+
+
+class AuthError(Exception):
+    """No server vouched for a secret. `denied` says that one refused it, not merely that none answered."""
+
+    def __init__(self, denied: bool) -> None:
+        self.denied = denied
+
+
+@attrs.frozen
+class Credentials:
+    secret: bytes = attrs.field(repr=False)
+    remote_ip: str
+    tls: bool
+    common_name: str
+
+
+@attrs.frozen
+class _Authorization:
+    topic: str = ""
+    channels: list[str] = attrs.Factory(list)
+    permissions: list[Literal["publish", "subscribe"]] = attrs.Factory(list)
+
+
+@attrs.frozen
+class _Answer:
+    ttl: int = 0
+    identity: str = ""
+    identity_url: str = ""
+    authorizations: list[_Authorization] = attrs.Factory(list)
+
+
+@lru_cache(maxsize=1024)
+def _searcher(pattern: str) -> Callable[[str], object]:
+    import re2  # Go's dialect, and linear time
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        search: Callable[[str], object] = re2.compile(pattern, options).search
+    except re2.error:
+        raise WebError(f"its pattern {pattern!r} is not valid") from None
+    return search
+
+
+class Grant:
+    def __init__(self, answer: _Answer) -> None:
+        if answer.ttl <= 0:
+            raise WebError(f"its ttl of {answer.ttl} is not above 0")
+        self.identity, self.identity_url = answer.identity, answer.identity_url
+        self.expires = trio.current_time() + min(answer.ttl, _LONGEST_TTL)
+        self.rules = [
+            (rule.permissions, _searcher(rule.topic), [_searcher(channel) for channel in rule.channels])
+            for rule in answer.authorizations
+        ]
+        self._verdicts: dict[tuple[str, str], bool] = {}
+
+    def allows(self, topic: str, channel: str = "") -> bool:
+        """Publishing, or with `channel` subscribing. As in nsqd, publishing needs a pattern for channel ""."""
+        verdict = self._verdicts.get((topic, channel))
+        if verdict is None:
+            if len(self._verdicts) > _MOST_CACHED:
+                self._verdicts.clear()
+            action = "subscribe" if channel else "publish"
+            verdict = self._verdicts[topic, channel] = any(
+                action in permissions and in_topic(topic) and any(match(channel) for match in channels)
+                for permissions, in_topic, channels in self.rules
+            )
+        return verdict
+
+
+class Authority:
+    def __init__(self, options: Options, web: Web) -> None:
+        self._options, self._web = options, web
+        self._grants: dict[Credentials, Grant] = {}
+        web.open()
+
+    async def recall(self, credentials: Credentials) -> Grant:
+        """`ask`, unless an earlier answer is within its TTL."""
+        grant = self._grants.get(credentials)
+        if not grant or grant.expires <= trio.current_time():
+            self._grants.pop(credentials, None)
+            grant = await self.ask(credentials)
+            if len(self._grants) >= _MOST_CACHED:
+                del self._grants[next(iter(self._grants))]
+            self._grants[credentials] = grant
+        return grant
+
+    async def ask(self, credentials: Credentials) -> Grant:
+        """Try each server from a random start, until one vouches."""
+        fields: dict[str, str | bytes] = {
+            "common_name": credentials.common_name,
+            "remote_ip": credentials.remote_ip,
+            "secret": credentials.secret,
+            "tls": str(credentials.tls).lower(),
+        }
+        query, post = urlencode(fields), None
+        if self._options.auth_http_request_method == "post":
+            fields["secret"] = credentials.secret.decode(errors="replace")
+            query, post = "", {name: [value] for name, value in fields.items()}
+        servers = self._options.auth_http_addresses
+        start, denied = random.randrange(len(servers)), False
+        for server in servers[start:] + servers[:start]:
+            url = server if "://" in server else f"http://{server}/auth"
+            try:
+                return Grant(await self._web.ask(url, _Answer, query=query, post=post))
+            except WebError as error:
+                denied |= 400 <= error.status < 500
+                client = credentials.remote_ip or "a local client"
+                logger.warning("auth server %s did not vouch for %s: %s", redact(server), client, error)
+        raise AuthError(denied)

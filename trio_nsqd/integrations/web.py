@@ -1,0 +1,96 @@
+"""Requests to auth servers and nsqlookupd."""
+
+import base64
+from typing import TYPE_CHECKING, TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+import trio
+
+from trio_nsqd.net.tls import client_context
+from trio_nsqd.options import Options
+from trio_nsqd.protocol.json import decode_like_go
+from trio_nsqd.version import VERSION
+
+if TYPE_CHECKING:
+    import httpx
+
+T = TypeVar("T")
+
+MOST_CONNECTIONS = 16
+_LARGEST_REPLY = 4 << 20
+
+
+class WebError(Exception):
+    """Its text never holds a URL, which may hold a secret."""
+
+    def __init__(self, reason: str, status: int = 0) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+def redact(address: str) -> str:
+    """Without any password or query."""
+    if "://" not in address:
+        return address
+    url = urlsplit(address)
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+
+class Web:
+    """It uses httpx's transport without its client, which would log each URL and heed HTTP_PROXY."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._transport: httpx.AsyncHTTPTransport | None = None
+        self._slots = trio.Semaphore(MOST_CONNECTIONS)  # httpx's own queue slows as it grows
+
+    def open(self) -> "httpx.AsyncHTTPTransport":
+        """Slow the first time, so call it at start-up if it will be needed."""
+        import httpx
+
+        if not self._transport:
+            limits = httpx.Limits(max_connections=MOST_CONNECTIONS)
+            self._transport = httpx.AsyncHTTPTransport(client_context(self._options), trust_env=False, limits=limits)
+        return self._transport
+
+    async def aclose(self) -> None:
+        if self._transport:
+            await self._transport.aclose()
+
+    async def ask(self, url: str, kind: type[T], *, query: str = "", post: object = None) -> T:
+        import httpx
+
+        headers = {"Accept": "application/vnd.nsq; version=1.0", "User-Agent": f"trio-nsqd/{VERSION}"}
+        timeouts = {"timeout": {"connect": self._options.http_client_connect_timeout}}
+        try:
+            target = httpx.URL(f"{url}{'&' if '?' in url else '?'}{query}" if query else url)
+            if target.userinfo:
+                credentials = base64.b64encode(f"{target.username}:{target.password}".encode())
+                headers["Authorization"] = f"Basic {credentials.decode()}"
+            request = httpx.Request("POST" if post else "GET", target, headers=headers, json=post, extensions=timeouts)
+            with trio.fail_after(self._options.http_client_request_timeout):
+                async with self._slots:
+                    return decode_like_go(await self._fetch(request), kind)
+        except trio.TooSlowError:
+            raise WebError("it did not answer in time") from None
+        except msgspec.MsgspecError as error:
+            raise WebError(f"its answer makes no sense: {error}") from None
+        except httpx.ConnectError as error:
+            raise WebError(f"cannot connect: {error}") from None
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise WebError(type(error).__name__) from None
+
+    async def _fetch(self, request: "httpx.Request") -> bytes:
+        response = await self.open().handle_async_request(request)
+        try:
+            body = bytearray()
+            async for chunk in response.aiter_raw():
+                body += chunk
+                if len(body) > _LARGEST_REPLY:
+                    raise WebError("its answer is too large")
+            if response.status_code != 200:
+                raise WebError(f"it answered with status {response.status_code}", response.status_code)
+            return bytes(body)
+        finally:
+            await response.aclose()

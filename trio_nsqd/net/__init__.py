@@ -1,0 +1,1 @@
+"""Sockets, and the TLS and compression that may be layered on any stream."""

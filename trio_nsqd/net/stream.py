@@ -1,0 +1,73 @@
+"""A thin stream over a socket."""
+
+import socket
+from contextlib import suppress
+
+import trio
+from trio.lowlevel import wait_readable, wait_writable
+
+from trio_nsqd.protocol.frames import Bytes
+
+RECEIVE_SIZE = 256 << 10
+
+
+class SocketStream(trio.abc.HalfCloseableStream):
+    """Unlike `trio.SocketStream`, it waits before it reads and not before it writes. With many
+    connections that saves a failed system call and a trip through the scheduler for each exchange.
+    """
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        if sock.family != socket.AF_UNIX:
+            with suppress(OSError):  # the peer may be gone already
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket, self._fd = sock, sock.fileno()
+
+    def send_nowait(self, data: Bytes) -> int:
+        """How much the kernel took. A broken socket takes nothing, and `send_all` says why."""
+        try:
+            return self._socket.send(data)
+        except OSError:
+            return 0
+
+    def receive_nowait(self) -> bytes:
+        try:
+            return self._socket.recv(RECEIVE_SIZE)
+        except OSError:
+            return b""
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        while True:
+            try:
+                sent = self._socket.send(data)
+            except BlockingIOError:
+                sent = 0
+            except OSError as error:
+                raise trio.BrokenResourceError(error.strerror) from error
+            if sent == len(data):
+                return
+            data = memoryview(data)[sent:]
+            await wait_writable(self._fd)
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await wait_writable(self._fd)
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        while True:
+            await wait_readable(self._fd)
+            try:
+                return self._socket.recv(max_bytes or RECEIVE_SIZE)
+            except BlockingIOError:
+                continue
+            except OSError as error:
+                raise trio.BrokenResourceError(error.strerror) from error
+
+    async def send_eof(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    async def aclose(self) -> None:
+        if self._socket.fileno() >= 0:
+            trio.lowlevel.notify_closing(self._fd)
+            self._socket.close()
+        await trio.lowlevel.checkpoint()

@@ -1,0 +1,134 @@
+"""A stream and the layers on it. One code path serves TCP, unix sockets and memory streams."""
+
+import logging
+import ssl
+from contextlib import suppress
+
+import trio
+
+from trio_nsqd.logs import logger
+from trio_nsqd.net.layer import Layer
+from trio_nsqd.net.stream import RECEIVE_SIZE, SocketStream
+from trio_nsqd.net.tls import Tls
+from trio_nsqd.protocol.frames import Bytes
+
+HANDSHAKE_TIMEOUT = 5.0
+_LINGER = 1.0
+
+
+class Wire:
+    """One task may receive while one other sends. Both raise BrokenResourceError."""
+
+    def __init__(self, stream: trio.abc.Stream) -> None:
+        self.stream = stream
+        self.tls: Tls | None = None
+        self.compression = ""
+        self._socket = stream if isinstance(stream, SocketStream) else None
+        self._layers: list[Layer] = []  # from the stream up
+        self._unsent = b""
+        self._decoded_since_yield = 0
+
+    async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
+        """As the server, unless given the server's name."""
+        tls = Tls(context, server_name)
+        with trio.move_on_after(HANDSHAKE_TIMEOUT):
+            while True:
+                try:
+                    done = tls.handshake()
+                except ssl.SSLError as error:
+                    await self.stream.send_all(tls.encode(b""))
+                    raise trio.BrokenResourceError(f"TLS handshake failed: {error}") from error
+                if flight := tls.encode(b""):
+                    await self.stream.send_all(flight)
+                if done:
+                    self.tls = tls
+                    self._layers.append(tls)
+                    return
+                if not (data := await self.stream.receive_some(RECEIVE_SIZE)):
+                    break
+                tls.feed(bytes(data))
+        raise trio.BrokenResourceError("TLS handshake was not completed")
+
+    async def accept_tls(self, context: ssl.SSLContext, peer: object) -> None:
+        try:
+            await self.start_tls(context)
+        except trio.BrokenResourceError as error:
+            # A port check that only connects and leaves is not worth a line.
+            logger.log(logging.WARNING if error.__cause__ else logging.DEBUG, "client %s: %s", peer, error)
+            raise
+
+    def start_compression(self, name: str, level: int = 6) -> None:
+        # Imported on first use: most daemons never need them.
+        if name == "snappy":
+            from trio_nsqd.net.snappy import Snappy
+
+            self._layers.append(Snappy())
+        else:
+            from trio_nsqd.net.deflate import Deflate
+
+            self._layers.append(Deflate(level))
+        self.compression = name
+
+    def _decode(self, depth: int) -> bytes | None:
+        """What the layers up to `depth` can yield without more from the stream: b"" at the end."""
+        layer = self._layers[depth]
+        while not (data := layer.read()) and not layer.ended:
+            below = self._decode(depth - 1) if depth else None
+            if not below:
+                return below
+            layer.feed(below)
+        return data
+
+    async def receive(self) -> bytes:
+        """Empty at the end of the stream."""
+        if not self._layers:
+            return bytes(await self.stream.receive_some(RECEIVE_SIZE))
+        if self._decoded_since_yield > RECEIVE_SIZE:  # a little input can expand for a long time
+            self._decoded_since_yield = 0
+            await trio.lowlevel.checkpoint()
+        while (decoded := self._decode(len(self._layers) - 1)) is None:
+            if not (data := await self.stream.receive_some(RECEIVE_SIZE)):
+                return b""
+            self._layers[0].feed(bytes(data))
+            self._decoded_since_yield = 0
+        self._decoded_since_yield += len(decoded)
+        return decoded
+
+    def receive_nowait(self) -> bytes:
+        """What has already arrived, if this is a socket; empty once there is no more."""
+        while not self._layers or (decoded := self._decode(len(self._layers) - 1)) is None:
+            data = self._socket.receive_nowait() if self._socket else b""
+            if not data or not self._layers:
+                return data
+            self._layers[0].feed(data)
+        return decoded
+
+    def _encode(self, data: Bytes) -> Bytes:
+        for layer in reversed(self._layers):
+            data = layer.encode(data)
+        return data
+
+    def send_nowait(self, data: Bytes) -> bool:
+        """Only while no `send` is under way. If it returns False, the next `send` finishes the job."""
+        if self._layers:
+            data = self._encode(data)
+        sent = self._socket.send_nowait(data) if self._socket and not self._unsent else 0
+        if sent < len(data):
+            self._unsent += data[sent:]
+        return not self._unsent
+
+    async def send(self, data: Bytes) -> None:
+        if data and self._layers:
+            data = self._encode(data)
+        if self._unsent:
+            data, self._unsent = self._unsent + data, b""
+        if data:
+            await self.stream.send_all(data)
+
+    async def linger(self) -> None:
+        """Closing on unread input resets the connection, which can destroy a last reply on its way."""
+        if self._socket:
+            await self._socket.send_eof()
+            with trio.move_on_after(_LINGER), suppress(trio.BrokenResourceError):
+                while await self._socket.receive_some():
+                    pass

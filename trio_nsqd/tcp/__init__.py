@@ -1,0 +1,1 @@
+"""Protocol V2 connections."""
