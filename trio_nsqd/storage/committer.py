@@ -18,7 +18,7 @@ from trio_nsqd.wakeup import Wakeup
 
 _RECORD_SIZE = 128 << 10  # a record is read and lost whole, so only one command makes a larger one
 _MANY = 50_000  # framing more messages than this would stall the event loop
-_SMALL_WRITE = 32 << 10
+_SMALL_WRITE = 128 << 10
 _ZEROS = memoryview(bytes(1 << 20))
 
 

@@ -58,6 +58,7 @@ class Folder(Disk):
         self._workers = Workers(min(64, self._capacity))
 
     def close(self) -> None:
+        self._workers.close()
         self._open.clear()
         del self._folder
 

@@ -1,8 +1,8 @@
 """Threads for blocking disk calls."""
 
-from collections import deque
+import threading
 from collections.abc import Callable
-from functools import partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import outcome
@@ -10,29 +10,39 @@ from trio import lowlevel
 
 T = TypeVar("T")
 
+_Order = tuple[Callable[[], Any], lowlevel.TrioToken, lowlevel.Task]
+
+
+def _uncancellable(_: object) -> lowlevel.Abort:
+    return lowlevel.Abort.FAILED
+
 
 class Workers:
-    """`trio.to_thread.run_sync` without its limiter and context copying, which cost as much as a fast sync."""
+    """`trio.to_thread.run_sync` costs as much as a fast sync, in limiter, context and thread naming."""
 
     def __init__(self, limit: int) -> None:
-        self._spare = limit
-        self._waiting: deque[Callable[[], None]] = deque()
+        self._limit = limit
+        self._threads = self._jobs = 0
+        self._orders: SimpleQueue[_Order | None] = SimpleQueue()
 
     async def run(self, job: Callable[[], T]) -> T:
         await lowlevel.checkpoint_if_cancelled()
-        token, task = lowlevel.current_trio_token(), lowlevel.current_task()
-        start = partial(lowlevel.start_thread_soon, job, lambda result: token.run_sync_soon(self._finish, task, result))
-        if self._spare:
-            start()
-            self._spare -= 1
-        else:
-            self._waiting.append(start)
-        result: T = await lowlevel.wait_task_rescheduled(lambda _: lowlevel.Abort.FAILED)
+        if self._jobs == self._threads < self._limit:
+            threading.Thread(target=self._work, name="trio-nsqd disk", daemon=True).start()
+            self._threads += 1
+        self._jobs += 1
+        self._orders.put((job, lowlevel.current_trio_token(), lowlevel.current_task()))
+        try:
+            result: T = await lowlevel.wait_task_rescheduled(_uncancellable)
+        finally:
+            self._jobs -= 1
         return result
 
-    def _finish(self, task: lowlevel.Task, result: outcome.Outcome[Any]) -> None:
-        lowlevel.reschedule(task, result)
-        if self._waiting:
-            self._waiting.popleft()()
-        else:
-            self._spare += 1
+    def close(self) -> None:
+        for _ in range(self._threads):
+            self._orders.put(None)
+
+    def _work(self) -> None:
+        while order := self._orders.get():
+            order[1].run_sync_soon(lowlevel.reschedule, order[2], outcome.capture(order[0]))
+            del order  # or an idle thread would pin the job's buffers
