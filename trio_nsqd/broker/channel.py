@@ -49,7 +49,7 @@ class Channel(Queue):
             self.latency = LatencyWindow(options.e2e_processing_latency_window_time)
         # Consumers with room, nearest first, each group in the order of their turns.
         self._ready: list[OrderedDict[Consumer, None]] = [OrderedDict(), OrderedDict(), OrderedDict()]
-        self._held_next = True
+        self.held_first = 0  # how many held messages go before the backlog's next turn
         self._stored_flight = entries.IN_FLIGHT_PAGE in saved.pages
         self._restore(saved)
 
@@ -60,6 +60,8 @@ class Channel(Queue):
         self.held.take_changes()
         if orphans := [entry & ~STATE | READY for entry in restored if entry & STATE == IN_FLIGHT]:
             self.flight.hold(orphans)
+        if any(not entries.attempts_of(entry) and entry & STATE != DEFERRED for entry in restored):
+            self.held_first = self.held.counts[READY]
 
     def snapshot(self, changes: Changes) -> None:
         pages = self.held.take_changes()
@@ -176,7 +178,8 @@ class Channel(Queue):
                 consumer = next(iter(line))
                 most = min(share, consumer.ready_count - len(consumer.in_flight))
                 # The two take turns, so that neither a poison message nor a deep backlog starves the other.
-                held = counts[READY] > 0 and (self._held_next or not backlog.count)
+                ready_again = counts[READY]
+                held = ready_again > 0 and (self.held_first > 0 or not backlog.count)
                 source = delivery.from_held if held else delivery.from_backlog
                 arrived = source(self, consumer, most, now)
                 line.move_to_end(consumer)
@@ -184,7 +187,7 @@ class Channel(Queue):
                 self.changed()
                 if not arrived:
                     return True
-                self._held_next = not held
+                self.held_first = self.held_first - (ready_again - counts[READY]) if held else 1
                 turns, budget = turns - 1, budget - 1
         return True
 

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from itertools import islice, repeat
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from trio_nsqd.broker import mailbox
@@ -98,7 +98,7 @@ def _lease(
     timestamps = run.timestamps() if channel.latency else ()
     deadline = now + consumer.timeout
     lease = Lease(consumer, ids, attempts, now, deadline, frames, run.first_id, run.first, run.sizes, timestamps)
-    consumer.in_flight.update(zip(ids, repeat(lease)))
+    consumer.in_flight.update(dict.fromkeys(ids, lease))
     consumer.message_count += len(ids)
     channel.flight.begin(lease, len(frames) - HEAD_SIZE * len(ids))
     consumer.mailbox.put(lease, len(frames))

@@ -128,6 +128,8 @@ class Flight:
     def _recall(self, lease: Lease) -> int:
         ids, landed, _ = self._land(lease.consumer, lease.unanswered())
         self._give_back(zip(ids, landed, strict=True), 0)
+        if lease.frames is not None:  # never sent, so in order these still come before the backlog
+            self._channel.held_first = self._channel.held.counts[READY]
         _void(lease)
         return len(ids)
 

@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
 
 Bytes = bytes | memoryview
 
@@ -38,9 +37,17 @@ def format_id(number: int) -> str:
     return f"{number:016x}"
 
 
-@lru_cache(maxsize=4096)
-def _size_field(body_size: int) -> bytes:
-    return (body_size + HEAD_SIZE - 4).to_bytes(4)
+class _SizeFields(dict[int, bytes]):
+    """A frame's size field by its body's size. A dict lookup is the cheapest call that `map` can make."""
+
+    def __missing__(self, body_size: int) -> bytes:
+        field = (body_size + HEAD_SIZE - 4).to_bytes(4)
+        if body_size < 4096:
+            self[body_size] = field
+        return field
+
+
+_size_field = _SizeFields().__getitem__
 
 
 def messages(bodies: Sequence[Bytes], sizes: Sequence[int], first_id: int, timestamp: int) -> bytes:

@@ -3,6 +3,7 @@
 import time
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import attrs
@@ -205,8 +206,15 @@ class Committer:
             # Syncing blocks that exist is much quicker than syncing a file's growth, so grow in strides.
             chunks.append(_ZEROS[: min(end, self._volume.segment_size // 8)])
             self._zeroed_to = end + len(chunks[-1])
-        self._volume.disk.write(segment.name, segment.size, chunks)
-        self._volume.disk.sync(segment.name)
+        disk = self._volume.disk
+        try:
+            disk.write(segment.name, segment.size, chunks)
+            disk.sync(segment.name)
+        except OSError:
+            # Else a restart would find these records in the page cache, and believe its own sync of them.
+            with suppress(OSError):
+                disk.write(segment.name, segment.size, [bytes(end - segment.size)])
+            raise
         return time.perf_counter() - started
 
     def _count_sync(self, seconds: float) -> None:
