@@ -137,7 +137,7 @@ class Broker:
             for topic in [*self.topics.values(), *self._erasing]:
                 for committer in topic.committers:
                     nursery.start_soon(committer.close)
-                if any(log.active for log in topic.logs):
+                if any(log.active or not log.synced for log in topic.logs):
                     topic.changed()  # to store that no file has a tail to recover
         if not await self.checkpoints.take(last=True):
             logger.error("the last checkpoint failed: messages finished since the one before will come again")

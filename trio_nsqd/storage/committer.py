@@ -73,7 +73,7 @@ class Committer:
         self._unsynced: dict[Segment, None] = {}
         self._unsynced_count = 0
         self._work, self._sync_now = Wakeup(), Wakeup()
-        self._closing = self._syncing = False
+        self._closing = False
         self._stopped: trio.Event | None = None
 
     def stage(self, bodies: list[Bytes], size: int, delay: float) -> Commit:
@@ -224,8 +224,8 @@ class Committer:
     def _sync_later(self, segment: Segment, count: int) -> None:
         self._unsynced[segment] = None
         self._unsynced_count += count
-        if not self._syncing:
-            self._syncing = True
+        if self._log.synced:
+            self._log.synced = False
             self._nursery.start_soon(self._sync_in_background)
         if 0 < self._volume.sync_every <= self._unsynced_count:
             self._sync_now.ring()
@@ -249,4 +249,4 @@ class Committer:
                         self._log.seal()
                 else:
                     self._count_sync(time.perf_counter() - started)
-        self._syncing = False
+        self._log.synced = True

@@ -24,13 +24,15 @@ class Log:
         self.segments = segments
         self.active: Segment | None = None  # the last segment, while it takes appends
         self.fresh: Sequence[Run] = ()  # what was just committed, while channels are being told of it
+        self.synced = True
         self.shelf = Shelf(volume.cache)
         self._serial = max([row.serial, *(segment.serial + 1 for segment in segments)])
         self._sealed = self._serial  # files below this serial will never grow
         self._loading: dict[int, dict[Callable[[], None], None]] = {}
 
     def row(self) -> LogRow:
-        return LogRow(self.start, self.end, self.bytes, self.active.serial if self.active else self._sealed)
+        serial = self.active.serial if self.active else self._sealed
+        return LogRow(self.start, self.end, self.bytes, serial, self.synced)
 
     def new_segment(self, first: int) -> Segment:
         self._serial += 1

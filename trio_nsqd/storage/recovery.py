@@ -46,8 +46,9 @@ def recover_log(disk: Disk, row: LogRow, segments: list[Segment], backlog: Spans
     end, size = row.end, row.bytes
     limit = None
     for segment in reversed(segments):
-        if segment.serial >= row.serial:
+        if segment.serial >= row.serial or not row.synced:
             disk.sync(segment.name)  # what we serve must not vanish in a later power cut
+        if segment.serial >= row.serial:
             if limit is None and segment.first > end:
                 end = segment.first
             # Records past the next segment's start come from a write that failed.

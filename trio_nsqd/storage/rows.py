@@ -33,6 +33,7 @@ class LogRow:
     end: int
     bytes: int = 0  # of all bodies ever appended
     serial: int = 0  # files from this one on may hold records past `end`
+    synced: bool = True  # whether the files before that one are known to be on disk
 
 
 @attrs.frozen
