@@ -30,8 +30,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class AuthServer(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, handler=Handler):
+        super().__init__(("127.0.0.1", 0), handler)
         self.address = f"127.0.0.1:{self.server_port}"
         self.answers, self.requests = {"s3cret": grant()}, []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

@@ -29,6 +29,14 @@ def nsq_program(name):
     return shutil.which(name, path=os.environ.get("NSQ_BIN")) or pytest.skip(f"no {name} in $NSQ_BIN or on PATH")
 
 
+def in_namespace(kind, setup):
+    """A prefix that runs a command in a new namespace, after a shell command there."""
+    prefix = [program("unshare"), "--map-root-user", kind, "sh", "-c", f'{setup} && exec "$@"', "sh"]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("this user may not make namespaces")
+    return prefix
+
+
 def eventually(check, timeout=15):
     """The first true value that `check` returns."""
     deadline = time.monotonic() + timeout

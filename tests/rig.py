@@ -142,9 +142,10 @@ class Rig:
         self._scope.cancel()
         await self._stopped.wait()
 
-    async def restart(self, image=None, **options):
+    async def restart(self, image=None, downtime=0, **options):
         """Cleanly, unless given the image of a crash."""
         await self.stop()
+        self.wall_offset += downtime
         self.disk = image or self.disk
         await self.start(**options)
 
@@ -194,7 +195,7 @@ class Rig:
     async def ok(self, line, body=None):
         reply = await self.http(line, body)
         assert reply.status == 200, reply
-        return reply.json if reply.body.startswith((b"{", b"[")) else reply.body
+        return reply.json if reply.body.startswith((b"{", b"[")) and "json" in reply.headers["content-type"] else reply.body
 
     async def create(self, topic="t", *channels):
         await self.ok(f"POST /topic/create?topic={topic}")

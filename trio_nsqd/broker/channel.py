@@ -143,7 +143,7 @@ class Channel(Queue):
             if expiry > now and not self.paused and not self._dispatch(now):
                 again = now
         if self.topic.bounded or self.ephemeral:
-            again = min(again, limits.trim(self, now, window=again > now))
+            again = min(again, limits.trim(self, now))
         again = min(again, due, self.flight.heap.next_deadline())
         if again < self.alarm:
             self.broker.scanner.schedule(self, max(again, now))

@@ -97,11 +97,14 @@ def keep_newest(queue: Queue, allowance: int) -> bool:
     return False
 
 
-def trim(channel: "Channel", now: float, *, window: bool) -> float:
+def trim(channel: "Channel", now: float) -> float:
     """Apply whichever of those bounds a channel has. Returns when to call again."""
     topic = channel.topic
-    if window and (topic.ephemeral or (channel.ephemeral and not channel.watching)):
-        keep_window(channel, channel.broker.options.mem_queue_size)
+    window = channel.broker.options.mem_queue_size
+    if channel.depth > window and (topic.ephemeral or (channel.ephemeral and not channel.watching)):
+        # What a consumer has room for is only waiting for the disk or the socket.
+        rooms = (max(consumer.ready_count - len(consumer.in_flight), 0) for consumer in channel.consumers)
+        keep_window(channel, window + (0 if channel.paused else sum(rooms)))
     if topic.drops_oldest:
         # What the topic has not handed off is newer than all a channel has.
         allowance = topic.settings.max_bytes - (0 if channel.watching else topic.waiting_bytes)

@@ -14,9 +14,10 @@ _MILLISECONDS = re.compile(r"\+?[0-9]{1,18}")
 
 
 async def pub(node: Node, request: Request) -> Response:
+    topic = await _permitted_topic(node, request)
     if not request.body:
         raise HttpError(400, "MSG_EMPTY")
-    return _stage(node, request, await _permitted_topic(node, request), [request.body])
+    return _stage(node, request, topic, [request.body])
 
 
 async def mpub(node: Node, request: Request) -> Response:

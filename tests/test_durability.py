@@ -1,0 +1,233 @@
+"""The storage invariants, one at a time. The simulation mixes them."""
+
+import errno
+
+import pytest
+import trio
+
+from trio_nsqd.options import StartupError
+from trio_nsqd.storage import database
+
+from . import wire
+
+
+async def test_neither_ok_nor_delivery_comes_before_the_sync(rig):
+    consumer, producer = await rig.consumer(), await rig.connect()
+    await producer.say(wire.pub("t", b"first"))
+    consumer.take()
+    rig.disk.latency, rig.disk.calls = 4, []
+    assert await producer.say(wire.pub("t", b"x")) == []
+    while "sync" not in rig.disk.calls:
+        assert not producer.replies and not consumer.messages
+        await trio.sleep(0.1)
+    await trio.sleep(2)
+    assert (producer.replies, wire.bodies(consumer.messages)) == (["OK"], [b"x"])
+
+
+@pytest.mark.parametrize(("options", "count", "synced_after"), [({}, 1, 2), ({"sync_every": 5}, 5, 0)])
+async def test_ack_write_paces_a_background_sync(idle_rig, options, count, synced_after):
+    rig = await idle_rig.start(ack="write", **options)
+    await rig.create()
+    rig.disk.calls, started = [], trio.current_time()
+    await rig.publish(wire.numbered(count))
+    while "sync" not in rig.disk.calls:
+        await trio.sleep(0.01)
+    assert trio.current_time() - started == pytest.approx(synced_after, abs=0.05)
+    await rig.cut_power()
+    assert (await rig.topic())["depth"] == count
+
+
+async def test_busy_topics_do_not_queue_behind_each_others_syncs(rig):
+    for number in range(20):
+        await rig.publish([b"x"], f"t{number}")
+    rig.disk.latency = 1
+    client = await rig.connect(b"  V2" + b"".join(wire.pub(f"t{number}", b"x") for number in range(20)))
+    await trio.sleep(1.01)
+    assert client.replies == ["OK"] * 20
+
+
+@pytest.mark.parametrize("how", ["restart", "kill", "cut_power"])
+async def test_delays_attempts_and_pauses_survive(rig, how):
+    consumer = await rig.consumer()
+    await rig.publish([b"finished", b"requeued", b"in flight"])
+    await rig.publish([b"deferred"], defer=100_000)
+    finished, requeued, _ = consumer.take()
+    await consumer.say(wire.fin([finished]) + wire.req([requeued], 50_000))
+    await rig.ok("POST /channel/pause?topic=t&channel=c")
+    await getattr(rig, how)(downtime=30)
+    assert (await rig.channel())["paused"]
+    await rig.ok("POST /channel/unpause?topic=t&channel=c")
+    consumer = await rig.consumer()
+    for wait, expected in [(19, (b"in flight", 2)), (2, (b"requeued", 2)), (48, None), (2, (b"deferred", 1))]:
+        await trio.sleep(wait)
+        assert [(m.body, m.attempts) for m in await consumer.finish_all()] == [expected] * bool(expected)
+
+
+async def test_a_channel_made_by_sub_is_stored_before_the_reply(rig):
+    await rig.consumer()
+    await rig.cut_power()
+    assert (await rig.channel())["channel_name"] == "c"
+
+
+async def test_ids_are_never_reused(idle_rig):
+    rig, ids = await idle_rig.start(ack="write"), []
+    for event in ("cut_power", "delete", "restart", "kill", "delete", "cut_power"):
+        for topic in ("t", "u"):
+            await rig.publish([b"x", b"y"], topic)
+            ids += [message.id for message in await rig.drain(topic) if message.attempts == 1][-2:]
+        rig.wall_offset -= 86400
+        await (rig.ok("POST /topic/delete?topic=t") if event == "delete" else getattr(rig, event)())
+    assert len(set(ids)) == len(ids) == 24
+
+
+async def test_an_id_starts_with_the_node_id_of_its_time(idle_rig):
+    rig = await idle_rig.start(node_id=1023)
+    await rig.publish([b"x"])
+    await rig.restart(node_id=5)
+    await rig.publish([b"y"])
+    assert [message.id[:3] for message in await rig.drain()] == [b"3ff", b"005"]
+    assert await rig.counts() == {}
+
+
+@pytest.mark.parametrize("step", [-86400, 86400])
+async def test_a_step_of_the_wall_clock_moves_no_timer(rig, step):
+    consumer = await rig.consumer(msg_timeout=10_000)
+    await rig.publish([b"timed"])
+    await rig.publish([b"deferred"], defer=5000)
+    rig.wall_offset += step
+    await rig.publish([b"after"], defer=7000)
+    for wait, expected in [(4.9, [b"timed"]), (0.2, [b"deferred"]), (2, [b"after"]), (3, [b"timed"])]:
+        await trio.sleep(wait)
+        assert wire.bodies(consumer.take()) == expected
+
+
+async def test_finished_segments_go_only_after_their_checkpoint(idle_rig):
+    rig = await idle_rig.start(max_bytes_per_file=100_000)
+    await rig.create("t", "c")
+    for _ in range(5):
+        await rig.publish(wire.numbered(100, 1000))
+    rig.disk.fail("checkpoint")
+    await rig.drain()
+    await trio.sleep(10)
+    assert len(rig.disk.logs()) == 5
+    assert (await rig.http("GET /ping")).status == (await rig.http("POST /topic/create?topic=u")).status == 500
+    rig.disk.fail()
+    await trio.sleep(5)
+    assert rig.disk.logs() == []
+
+
+async def test_stragglers_do_not_pin_their_segments(idle_rig):
+    rig = await idle_rig.start(max_bytes_per_file=100_000)
+    consumer, stragglers = await rig.consumer(), []
+    for number in range(6):
+        await rig.publish(wire.numbered(100, 1000, 100 * number))
+        straggler, *rest = consumer.take()
+        stragglers.append((straggler.id, straggler.body))
+        await consumer.say(wire.req([straggler], 3_600_000) + wire.fin(rest))
+    await trio.sleep(10)
+    assert sum(len(rig.disk.files[name]) for name in rig.disk.logs()) < 10_000
+    await rig.cut_power(downtime=3600)
+    assert [(message.id, message.body) for message in await rig.drain()] == stragglers
+    await trio.sleep(1)
+    assert rig.disk.logs() == []
+
+
+async def test_deleting_a_topic_is_finished_by_recovery(rig):
+    await rig.publish([b"old"])
+    rig.disk.fail("remove")
+    await rig.ok("POST /topic/delete?topic=t")
+    await rig.publish([b"new"])
+    await rig.cut_power()
+    assert len(rig.disk.logs()) == 1 and wire.bodies(await rig.drain()) == [b"new"]
+
+
+@pytest.mark.parametrize("call", ["write", "sync"])
+@pytest.mark.parametrize("how", ["restart", "kill", "cut_power"])
+async def test_a_failed_write_or_sync_gets_no_ok_and_no_second_try(rig, call, how):
+    producer = await rig.connect()
+    assert await producer.say(wire.pub("t", b"before")) == ["OK"]
+    (failed,) = rig.disk.logs()
+    rig.disk.fail(call)
+    (error,) = await producer.say(wire.pub("t", b"refused") * 2)
+    assert error.code == "E_PUB_FAILED" and producer.closed
+    assert (await rig.http("GET /ping")).status == 500
+
+    touched = set()
+    rig.disk.before = lambda call, name: touched.add(name)
+    await trio.sleep(1)
+    assert await rig.ok("GET /ping") == b"OK"
+    await rig.publish([b"after"])
+    assert failed not in touched
+    await getattr(rig, how)()
+    assert wire.bodies(await rig.drain()) == [b"before", b"after"]
+
+
+async def test_a_read_error_is_retried_not_taken_for_loss(rig):
+    await rig.publish([b"x"])
+    rig.disk.fail("read")
+    consumer = await rig.consumer()
+    await trio.sleep(5)
+    rig.disk.fail()
+    await trio.sleep(1.1)
+    assert wire.bodies(consumer.messages) == [b"x"]
+
+
+async def test_a_full_disk_refuses_publishes_until_consumers_make_room(idle_rig):
+    idle_rig.disk.capacity = 16 << 20
+    rig = await idle_rig.start(min_free_disk="10MB")
+    accepted = 0
+    while (reply := await rig.http("POST /pub?topic=t", bytes(100_000))).status == 200:
+        accepted += 1
+    assert (reply.status, reply.json["message"]) == (503, "DISK_FULL")
+    assert b"--min-free-disk" in (await rig.http("GET /ping")).body
+    assert len(await rig.drain()) == accepted > 30
+    await trio.sleep(1)
+    await rig.publish([b"x"])
+
+
+async def test_the_ballast_is_given_up_for_a_checkpoint(rig):
+    await rig.publish([b"x"])
+
+    def full(call, name):
+        if call == "checkpoint" and rig.disk.files["ballast"]:
+            raise OSError(errno.ENOSPC, "full")
+
+    rig.disk.before = full
+    await rig.create("t", "c")
+    await rig.cut_power()
+    assert await rig.counts() == {"ready": 1}
+
+
+async def test_damage_is_loud_counted_and_kept(rig, caplog):
+    await rig.create("t", "c")
+    for number in range(5):
+        await rig.publish(wire.numbered(10, 100, 10 * number))
+    await rig.stop()
+    file = rig.disk.files[rig.disk.logs()[0]]
+    file[file.index(b"25.x")] ^= 1
+    await rig.start()
+    assert wire.bodies(await rig.drain()) == wire.numbered(20, 100) + wire.numbered(20, 100, 30)
+    assert (await rig.channel())["dropped"] == {"damaged": 10} and await rig.counts() == {}
+    assert "channel t:c lost 10 messages" in caplog.text
+    await trio.sleep(10)
+    (kept,) = (data for name, data in rig.disk.files.items() if name.endswith(".damaged"))
+    assert b"20.x" in kept and b"29.x" in kept and b"30.x" not in kept
+
+
+async def test_recovery_leaves_what_it_does_not_understand(rig):
+    await rig.publish([b"x"])
+    strangers = ["notes.txt", "77-0000000000000000-0-8000000000000000.log"]
+    for name in strangers:
+        rig.disk.put(name, [b"?"])
+    await rig.kill()
+    await rig.publish([b"y"], "u")
+    await trio.sleep(10)
+    assert set(strangers) <= set(rig.disk.files)
+
+
+async def test_a_missing_database_refuses_to_start(rig):
+    await rig.publish([b"x"])
+    await rig.stop()
+    del rig.disk.files[database.NAME]
+    with pytest.raises(StartupError, match=r"state\.db is missing.*--repair"):
+        await rig.start()
