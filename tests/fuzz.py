@@ -83,7 +83,9 @@ def write_segment(batches, first=0):
     for bodies in batches:
         at, sizes = segment.end, list(map(len, bodies))
         dues = [7] * len(bodies) if first >= LATER else ()
-        run = Run(at, at + len(bodies), 1 + at - first, size, sizes, dues, frames.messages(bodies, sizes, 1 + at - first, 5))
+        run = Run(
+            at, at + len(bodies), 1 + at - first, size, sizes, dues, frames.messages(bodies, sizes, 1 + at - first, 5)
+        )
         chunks, end = segment.encode([run])
         disk.write(segment.name, segment.size, chunks)
         segment.grow(run.end, end)
@@ -125,7 +127,9 @@ def under_atheris(data):
         deflate_agrees_with_zlib(source.ConsumeBytes(len(data)), step)
     elif target < 4:
         sent = [source.ConsumeBytes(source.ConsumeIntInRange(0, 40)) for _ in range(2)]
-        decompression_keeps_what_precedes_junk(("snappy", "deflate")[target - 2], sent, source.ConsumeBytes(len(data)), step)
+        decompression_keeps_what_precedes_junk(
+            ("snappy", "deflate")[target - 2], sent, source.ConsumeBytes(len(data)), step
+        )
     else:
         batches = [[b"x" * source.ConsumeIntInRange(1, 3000)] * (1 + number % 3) for number in range(step // 3 + 1)]
         blots = [(source.ConsumeUInt(2), source.ConsumeBytes(source.ConsumeIntInRange(1, 50))) for _ in range(3)]

@@ -117,7 +117,7 @@ class Process:
 
     @property
     def https(self):
-        return eventually(lambda: re.search(r"HTTPS: listening on (\S+)", self.log))[1]
+        return eventually(lambda: re.search(r"HTTPS: listening on ([^\s\"]+)", self.log))[1]
 
     def stop(self, signal=15):
         self.process.send_signal(signal)

@@ -102,7 +102,11 @@ async def exchange(stream, line, body=None, headers=None, chunked=False):
     framing = {"Transfer-Encoding": "chunked"} if chunked else {"Content-Length": str(len(body or b""))}
     fields = {"Host": "127.0.0.1:4151"} | framing | (headers or {})
     http = h11.Connection(h11.CLIENT)
-    events = h11.Request(method=method, target=target, headers=list(fields.items())), h11.Data(body or b""), h11.EndOfMessage()
+    events = (
+        h11.Request(method=method, target=target, headers=list(fields.items())),
+        h11.Data(body or b""),
+        h11.EndOfMessage(),
+    )
     await stream.send(b"".join(map(http.send, events)))
     parts = []
     while not isinstance(event := http.next_event(), h11.EndOfMessage):
@@ -195,7 +199,11 @@ class Rig:
     async def ok(self, line, body=None):
         reply = await self.http(line, body)
         assert reply.status == 200, reply
-        return reply.json if reply.body.startswith((b"{", b"[")) and "json" in reply.headers["content-type"] else reply.body
+        return (
+            reply.json
+            if reply.body.startswith((b"{", b"[")) and "json" in reply.headers["content-type"]
+            else reply.body
+        )
 
     async def create(self, topic="t", *channels):
         await self.ok(f"POST /topic/create?topic={topic}")

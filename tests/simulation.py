@@ -43,7 +43,9 @@ class Consumer:
         if isinstance(frame, wire.Message) and not (self.simulation.image or self.gone):
             self.simulation.tally["delivered"] += 1
             now = trio.current_time()
-            self.holding.append((frame, self.simulation.model.delivered(self.topic, self.channel, self, frame, now, TIMEOUT)))
+            self.holding.append(
+                (frame, self.simulation.model.delivered(self.topic, self.channel, self, frame, now, TIMEOUT))
+            )
 
 
 class Simulation:
@@ -139,7 +141,9 @@ class Simulation:
             messages = []
             for number in itertools.islice(self.numbers, rng.randint(1, 12) if verb == "MPUB" else 1):
                 body = (b"%d." % number).ljust(rng.choice([1, 30, 400]), b"x")
-                messages.append(Published(body, topic, (publisher, number), trio.current_time() + delay / 1000, delay > 0))
+                messages.append(
+                    Published(body, topic, (publisher, number), trio.current_time() + delay / 1000, delay > 0)
+                )
                 self.model.publish(messages[-1])
             publisher.unanswered.append(messages)
             if verb == "MPUB":
@@ -176,7 +180,7 @@ class Simulation:
                     data += b"TOUCH %b\n" % frame.id if verb == "TOUCH" else b""
                     consumer.holding.append((frame, claim))
             await consumer.client.write(data)
-        await trio.testing.wait_all_tasks_blocked()
+            await trio.testing.wait_all_tasks_blocked()
 
     def forget(self, consumer):
         consumer.gone = True
@@ -254,10 +258,15 @@ class Simulation:
             self.balances = {key: value for key, value in self.balances.items() if key[0] != name}
             await self.create(name)
         elif verb == "config" and name == "bounded":
-            topic.settings = {"max_bytes": self.rng.choice([0, 600, 5000]), "overflow": self.rng.choice(["reject", "drop-oldest"])}
+            topic.settings = {
+                "max_bytes": self.rng.choice([0, 600, 5000]),
+                "overflow": self.rng.choice(["reject", "drop-oldest"]),
+            }
             if topic.settings["overflow"] == "drop-oldest":
                 self.model.make_lossy(name)
-            await self.call("/topic/config?topic=bounded&max_bytes={max_bytes}&overflow={overflow}".format(**topic.settings))
+            await self.call(
+                "/topic/config?topic=bounded&max_bytes={max_bytes}&overflow={overflow}".format(**topic.settings)
+            )
 
     async def administer_channel(self, verb, name, query, topic, channel):
         if verb == "pause":
@@ -405,5 +414,7 @@ if __name__ == "__main__":
     count, first, steps = map(int, sys.argv[1:])
     with ProcessPoolExecutor() as pool:
         total = sum(pool.map(_outcome, range(first, first + count), itertools.repeat(steps)), Counter())
-    print(f"{count} seeds, {total['failures']} failed:", ", ".join(f"{n:,} {what}" for what, n in sorted(total.items())))
+    print(
+        f"{count} seeds, {total['failures']} failed:", ", ".join(f"{n:,} {what}" for what, n in sorted(total.items()))
+    )
     sys.exit(total["failures"] > 0)

@@ -123,7 +123,11 @@ async def test_with_auth_on_http_is_no_back_door(idle_rig, auth_server):
 
 
 def test_whatever_is_not_a_get_is_guarded():
-    assert all(method == "GET" and "peek" not in path for (method, path), (access, _) in ROUTES.items() if access is Access.OPEN)
+    assert all(
+        method == "GET" and "peek" not in path
+        for (method, path), (access, _) in ROUTES.items()
+        if access is Access.OPEN
+    )
 
 
 @pytest.mark.parametrize(

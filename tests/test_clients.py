@@ -51,12 +51,12 @@ loop.start()
 
 GNSQ = """
 import gevent, gnsq
+options |= {"auth_secret": b"s3cret"} if "auth" in modes else {}
 requeue = lambda message: message.requeue(0, backoff=False)
 
 producer = gnsq.NsqdTCPClient("127.0.0.1", port, **options)
 producer.connect()
-if producer.identify()["auth_required"]:
-    producer.auth()
+producer.identify()
 for body in singles:
     producer.publish("t", body)
 producer.multipublish("t", batch)
@@ -79,6 +79,8 @@ def test_publishes_and_consumes(spawn, certificates, auth_server, library, modes
         pytest.skip("pynsq's TLS needs ssl.wrap_socket, which Python 3.12 removed")
     daemon = spawn(*certificates.flags, *[f"--auth-http-address={auth_server.address}"] * ("auth" in modes))
     script = BODIES + {"pynsq": PYNSQ, "gnsq": GNSQ}[library]
-    subprocess.run([sys.executable, "-W", "ignore", "-c", script, daemon.tcp.split(":")[1], modes], check=True, timeout=30)
+    subprocess.run(
+        [sys.executable, "-W", "ignore", "-c", script, daemon.tcp.split(":")[1], modes], check=True, timeout=30
+    )
     channel = daemon.channel()
     assert (channel["finish_count"], channel["requeue_count"], channel["depth"]) == (25, 25, 0)

@@ -127,7 +127,10 @@ def test_a_new_topic_gets_the_channels_that_lookupd_knows(spawn):
             consumer = daemon.consumer()
             daemon.publish([b"x"])
             assert consumer.ask().body == b"x"
-            assert [(c["channel_name"], c["message_count"]) for c in daemon.topic()["channels"]] == [("c", 1), ("known", 1)]
+            assert [(c["channel_name"], c["message_count"]) for c in daemon.topic()["channels"]] == [
+                ("c", 1),
+                ("known", 1),
+            ]
             eventually(lambda: b"REGISTER t\n" in directory.heard and b"REGISTER t known\n" in directory.heard)
 
 

@@ -84,7 +84,9 @@ def test_publish_pause_and_confirmed_destruction_on_a_phone(spawn, visit):
 
 def test_2000_topics(spawn, visit):
     daemon = spawn("--ack=write")
-    producer = Client(daemon.tcp, b"  V2" + b"".join(wire.pub(f"t{number:04}", b"x") for number in [*range(2000), 1234]))
+    producer = Client(
+        daemon.tcp, b"  V2" + b"".join(wire.pub(f"t{number:04}", b"x") for number in [*range(2000), 1234])
+    )
     assert {producer.ask() for _ in range(2001)} == {"OK"}
     page = visit(daemon)
     expect(page.locator("#range")).to_have_text("1 to 50 of 2,000")

@@ -161,7 +161,9 @@ async def test_nearer_consumers_are_served_first(idle_rig):
     assert [channel[f"{kind}_msg_count"] for kind in ("zone_local", "region_local", "global")] == [5, 3, 2]
 
 
-@pytest.mark.parametrize(("topic", "channel"), [("t", "c#ephemeral"), ("t#ephemeral", "c"), ("t#ephemeral", "c#ephemeral")])
+@pytest.mark.parametrize(
+    ("topic", "channel"), [("t", "c#ephemeral"), ("t#ephemeral", "c"), ("t#ephemeral", "c#ephemeral")]
+)
 async def test_ephemeral_queues_keep_a_window_and_end_with_the_process(idle_rig, topic, channel):
     rig = await idle_rig.start(mem_queue_size=2)
     consumer = await rig.consumer(topic, channel, ready=3)

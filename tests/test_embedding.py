@@ -59,7 +59,9 @@ async def test_open_daemon_lets_errors_out_as_they_are_and_leaves_nothing_behind
     eventually(lambda: all(thread.name != "trio-nsqd disk" for thread in threading.enumerate()))
     with trio.CancelScope() as scope:
         async with open_daemon(options) as nsqd:
-            assert b'"depth":1' in (await trio.to_thread.run_sync(request, nsqd.http_address, "GET /stats?format=json"))[1]
+            assert (
+                b'"depth":1' in (await trio.to_thread.run_sync(request, nsqd.http_address, "GET /stats?format=json"))[1]
+            )
             scope.cancel()
             await trio.sleep_forever()
     assert scope.cancelled_caught

@@ -147,7 +147,11 @@ def test_clients_that_stall_are_dropped_and_delay_nobody(spawn):
 def test_input_past_a_limit_gets_a_quick_refusal(spawn):
     daemon = spawn()
     false_size = b"MPUB t\n\0\0\0\1\0\0\0\x09" + wire.sized(bytes(1 << 20)) * 5
-    for data, code in [(b"x" * 20_000, "E_INVALID"), (false_size, "E_BAD_BODY"), (b"IDENTIFY\n" + wire.sized(b"[" * 10**6), "E_BAD_BODY")]:
+    for data, code in [
+        (b"x" * 20_000, "E_INVALID"),
+        (false_size, "E_BAD_BODY"),
+        (b"IDENTIFY\n" + wire.sized(b"[" * 10**6), "E_BAD_BODY"),
+    ]:
         assert Client(daemon.tcp).ask(data).code == code
     bomber = Client(daemon.tcp, b"  V2" + wire.identify(feature_negotiation=True, deflate=True))
     bomber.socket.recv(4096)

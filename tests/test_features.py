@@ -31,7 +31,11 @@ async def test_settings_default_to_flags_and_survive(idle_rig):
     await rig.ok(f"POST /channel/config?{C}&ttl=1m30s&max_attempts=0")
     await rig.ok("POST /topic/config?topic=t&max_bytes=1MB&overflow=drop-oldest")
     await rig.cut_power(retain="2h")
-    assert await rig.ok("GET /topic/config?topic=t") == {"max_bytes": 1 << 20, "overflow": "drop-oldest", "retain": "2h0m0s"}
+    assert await rig.ok("GET /topic/config?topic=t") == {
+        "max_bytes": 1 << 20,
+        "overflow": "drop-oldest",
+        "retain": "2h0m0s",
+    }
     assert await rig.ok(f"POST /channel/config?{C}&max_attempts=default") == {"max_attempts": 4, "ttl": "1m30s"}
 
 

@@ -141,7 +141,11 @@ async def test_metrics(idle_rig):
     metrics = {(s.name, *sorted(s.labels.values())): s.value for family in families for s in family.samples}
     assert metrics["nsqd_channel_depth", "c", "t"] == metrics["nsqd_topic_message_count_total", "t"] == 4
     assert metrics["nsqd_channel_oldest_age_seconds", "c", "t"] == pytest.approx(30, abs=0.1)
-    assert metrics["nsqd_channel_dropped_total", "emptied", "emptied", "t"] == metrics["nsqd_dropped_total", "emptied"] == 4
+    assert (
+        metrics["nsqd_channel_dropped_total", "emptied", "emptied", "t"]
+        == metrics["nsqd_dropped_total", "emptied"]
+        == 4
+    )
     assert metrics["nsqd_sync_seconds_bucket", "+Inf"] == 2 and metrics["nsqd_topic_disk_bytes", "t"] > 0
     names = {name.removesuffix("_total") for name, *_ in metrics}
     for kind, figures in [("topic", await rig.topic()), ("channel", await rig.channel())]:

@@ -45,7 +45,13 @@ def depths(daemon):
     return {name: (queue["depth"], queue["paused"]) for name, queue in queues}
 
 
-SAMPLE = {"no.channels": (1, False), "orders": (2, True), "audit": (120, True), "billing": (75, False), "idle": (0, False)}
+SAMPLE = {
+    "no.channels": (1, False),
+    "orders": (2, True),
+    "audit": (120, True),
+    "billing": (75, False),
+    "idle": (0, False),
+}
 
 
 def test_everything_is_imported_and_the_originals_set_aside(sample, spawn):
@@ -133,13 +139,18 @@ def test_export_says_what_nsqd_cannot_keep(sample, spawn, tmp_path):
     assert run("export", f"--data-path={sample}", tmp_path / "out")[0] == 1  # it is in use
     daemon.kill()
     status, output, _ = run("export", f"--data-path={sample}", tmp_path / "out")
-    assert status == 0 and b"exported 199 messages" in output and b"1 deferred messages will be delivered at once" in output
+    assert (
+        status == 0
+        and b"exported 199 messages" in output
+        and b"1 deferred messages will be delivered at once" in output
+    )
     assert run("export", f"--data-path={sample}", tmp_path / "out")[0] == 1  # it is not empty
     assert depths(spawn(data=tmp_path / "out")) == SAMPLE | {"orders": (3, True)}
 
 
 def test_nsqd_to_us_to_nsqd_loses_and_repeats_nothing(spawn, tmp_path):
     nsqd = {"command": [nsq_program("nsqd"), "--broadcast-address=127.0.0.1", "--max-bytes-per-file=20000"]}
+    (tmp_path / "data").mkdir()
     bodies, finished = wire.numbered(3000, 50), []
     for turn, options in enumerate([nsqd, {}]):
         daemon = spawn(**options)
@@ -154,7 +165,9 @@ def test_nsqd_to_us_to_nsqd_loses_and_repeats_nothing(spawn, tmp_path):
     assert run("export", f"--data-path={daemon.data}", tmp_path / "back")[0] == 0
     daemon = spawn(data=tmp_path / "back", **nsqd)
     rest = daemon.drain()
-    assert sorted(wire.bodies(finished + rest)) == sorted(wire.bodies(daemon.drain(channel="untouched"))) == sorted(bodies)
+    assert (
+        sorted(wire.bodies(finished + rest)) == sorted(wire.bodies(daemon.drain(channel="untouched"))) == sorted(bodies)
+    )
     assert sum(message.attempts - 1 for message in rest) >= 100
 
 

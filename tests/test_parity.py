@@ -51,7 +51,9 @@ class Conversation:
             self.clients[step["conn"]] = await self.rig.connect(b"" if step.get("raw") else b"  V2")
         client = self.clients[step["conn"]]
         client.answers_heartbeats = False
-        replies = await client.say(re.sub("<id:(.*?)>", lambda match: self.ids[match[1]], step["send"]).encode("latin-1"))
+        replies = await client.say(
+            re.sub("<id:(.*?)>", lambda match: self.ids[match[1]], step["send"]).encode("latin-1")
+        )
         messages = sorted((m.body.decode("latin-1"), m.attempts, m.id.decode()) for m in client.take())
         self.ids |= {body: id for body, _, id in messages}
         return {

@@ -48,7 +48,9 @@ def test_whole_bytewise_and_with_more_behind(data):
     assert parse([b"  V2" + data + b"NOP\nPU"]) == expected + [("NOP", [], b"")] * (data in GOOD)
 
 
-@given(st.lists(st.sampled_from([*GOOD, *BAD][:-1]) | st.binary(max_size=12), max_size=8), st.integers(1, 40), st.data())
+@given(
+    st.lists(st.sampled_from([*GOOD, *BAD][:-1]) | st.binary(max_size=12), max_size=8), st.integers(1, 40), st.data()
+)
 def test_any_bytes_parse_the_same_however_they_arrive(parts, step, draw):
     data = bytearray(b"".join(parts))
     if data:

@@ -43,7 +43,9 @@ def test_twelve_kills_lose_nothing_acknowledged(spawn, ack):
     acknowledged, finished, numbers, rng = set(), set(), itertools.count(), random.Random(1)
     for _ in range(12):
         daemon, before = spawn(f"--ack={ack}", "--max-bytes-per-file=100KB"), len(acknowledged)
-        threads = [threading.Thread(target=publish_until_killed, args=(daemon, numbers, acknowledged, rng)) for _ in "ab"]
+        threads = [
+            threading.Thread(target=publish_until_killed, args=(daemon, numbers, acknowledged, rng)) for _ in "ab"
+        ]
         threads.append(threading.Thread(target=consume_until_killed, args=(daemon, finished)))
         for thread in threads:
             thread.start()
@@ -107,7 +109,10 @@ def test_ipv6(spawn):
         pytest.skip("this machine has no IPv6 loopback")
     daemon = spawn(listen=["--tcp-address=[::1]:0", "--http-address=[::1]:0"])
     assert (client := Client(daemon.tcp)).ask(wire.pub("t", b"x")) == "OK"
-    assert daemon.ok("GET /stats?format=json")["producers"][0]["remote_address"] == f"[::1]:{client.socket.getsockname()[1]}"
+    assert (
+        daemon.ok("GET /stats?format=json")["producers"][0]["remote_address"]
+        == f"[::1]:{client.socket.getsockname()[1]}"
+    )
 
 
 def served_names(daemon, certificates):
@@ -157,7 +162,10 @@ def test_a_drain_ends_when_consumers_have_finished(spawn, how):
 
 def test_the_log_says_which_interfaces_and_how_to_change_that(tmp_path):
     """In a network namespace of its own, where the default ports are free and no other host exists."""
-    for flags, said in [((), "on loopback only; to let"), (["--broadcast-address=node1"], "on every interface, because")]:
+    for flags, said in [
+        ((), "on loopback only; to let"),
+        (["--broadcast-address=node1"], "on every interface, because"),
+    ]:
         daemon = Process(tmp_path, flags, in_namespace("--net", "true") + COMMAND, listen=()).start()
         try:
             eventually(lambda: said in daemon.log)  # noqa: B023

@@ -71,7 +71,9 @@ def test_the_units_verify_and_are_hardened(tmp_path, template):
     instances = [str(path).replace("@", "@41") for path in (service, *sockets)]
     verdict = subprocess.run([analyze, "verify", "--recursive-errors=no", *instances], capture_output=True)
     assert (verdict.returncode, verdict.stderr) == (0, b"")
-    subprocess.run([analyze, "security", "--offline=true", "--threshold=20", instances[0]], check=True, capture_output=True)
+    subprocess.run(
+        [analyze, "security", "--offline=true", "--threshold=20", instances[0]], check=True, capture_output=True
+    )
     assert f'ExecStart={sys.executable} -P -m trio_nsqd "--log-prefix=100%% $$odd " --ack=write' in service.read_text()
 
 

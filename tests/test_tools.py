@@ -39,8 +39,9 @@ def on_terminal(daemon, *arguments, stdin=None):
 def test_pub_takes_lines_as_people_save_them(daemon):
     many = wire.numbered(5000, 300)
     tool(daemon, "pub", "t", stdin="\ufeffcafé\r\n\r\n \n\na\rb\n".encode() + b"\r\n".join(many))
+    assert wire.bodies(daemon.drain()) == ["café".encode(), b" ", b"a\rb", *many]
     tool(daemon, "pub", "t", "two words", "é", "--defer=10ms")
-    assert wire.bodies(daemon.drain()) == ["café".encode(), b" ", b"a\rb", *many, b"two words", "é".encode()]
+    assert wire.bodies(daemon.drain()) == [b"two words", "é".encode()]
 
 
 def test_pub_fails_unless_all_were_acknowledged(daemon):
@@ -111,11 +112,17 @@ def test_peek_dead_and_seek(daemon):
     good, bad, worse = (consumer.ask() for _ in range(3))
     assert json.loads(tool(daemon, "peek", "t", "c", "--state=in_flight", "-n1", "--json"))["body_base64"] == "Z29vZA=="
     assert consumer.ask(wire.fin([good]) + wire.req([bad, worse]) + b"CLS\n") == "CLOSE_WAIT"
-    assert [line.split()[::3] for line in tool(daemon, "dead", "t", "c").splitlines()] == [[bad.id, b"bad\\n"], [worse.id, b"worse"]]
+    assert [line.split()[::3] for line in tool(daemon, "dead", "t", "c").splitlines()] == [
+        [bad.id, b"bad\\n"],
+        [worse.id, b"worse"],
+    ]
     assert tool(daemon, "dead", "t", "c", "--requeue", "--id", bad.id.decode()) == b"requeued 1\n"
     assert tool(daemon, "seek", "t", "c", "--to=10m") == b"replayed 1, skipped 0\n"
     assert tool(daemon, "dead", "t", "c", "--empty") == b"discarded 1\n"
-    assert run("seek", "t", "nope", "--to=latest", *daemon.tool_flags)[::2] == (1, "trio-nsqd: the daemon said: CHANNEL_NOT_FOUND\n")
+    assert run("seek", "t", "nope", "--to=latest", *daemon.tool_flags)[::2] == (
+        1,
+        "trio-nsqd: the daemon said: CHANNEL_NOT_FOUND\n",
+    )
 
 
 def test_with_tls_and_auth(spawn, certificates, auth_server):

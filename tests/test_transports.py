@@ -56,14 +56,18 @@ async def test_plaintext_ahead_of_tls_is_never_run(idle_rig, certificates):
     assert list(rig.node.broker.topics) == ["t"]
 
 
-@pytest.mark.parametrize(("required", "tcp", "http"), [("false", True, 200), ("tcp-https", False, 200), ("true", False, 403)])
+@pytest.mark.parametrize(
+    ("required", "tcp", "http"), [("false", True, 200), ("tcp-https", False, 200), ("true", False, 403)]
+)
 async def test_tls_required(idle_rig, certificates, required, tcp, http):
     rig = await idle_rig.start(**certificates.options, tls_required=required)
     replies = await (await rig.connect()).say(wire.pub("t", b"x"))
     assert replies == ["OK" if tcp else "E_INVALID cannot PUB in current state (TLS required)"]
     reply = await rig.http("GET /ping")
     assert reply.status == http and (http == 200 or reply.json["message"] == "TLS_REQUIRED")
-    secure = Wire(trio.SSLStream(rig.dial_http(secure=True).stream, certificates.context(), server_hostname="localhost"))
+    secure = Wire(
+        trio.SSLStream(rig.dial_http(secure=True).stream, certificates.context(), server_hostname="localhost")
+    )
     assert (await exchange(secure, "GET /ping")).body == b"OK"
 
 
@@ -103,7 +107,9 @@ async def test_a_connection_is_upgraded_once(rig):
     assert error.code == "E_IDENTIFY_FAILED"
 
 
-@pytest.mark.parametrize("options", [{"tls_required": True}, {"tls_client_auth_policy": "require"}, {"tls_cert": "/none"}])
+@pytest.mark.parametrize(
+    "options", [{"tls_required": True}, {"tls_client_auth_policy": "require"}, {"tls_cert": "/none"}]
+)
 async def test_tls_that_cannot_work_refuses_to_start(idle_rig, options):
     with pytest.raises(StartupError, match="--tls-cert"):
         await idle_rig.start(**options)
@@ -131,7 +137,9 @@ def test_compression_agrees_with_other_libraries():
     assert snappy.StreamDecompressor().decompress(Snappy().encode(data)) == data
     assert zlib.decompressobj(-15).decompress(Deflate(6).encode(data)) == data
     tiny = b"".join(snappy.StreamCompressor().add_chunk(piece) for piece in fuzz.pieces(data[:999], 3))
-    assert fuzz.decode(Snappy(), [tiny + b"\xfe\x02\0\0..", Snappy().encode(bytes(9 << 20))]) == data[:999] + bytes(9 << 20)
+    assert fuzz.decode(Snappy(), [tiny + b"\xfe\x02\0\0..", Snappy().encode(bytes(9 << 20))]) == data[:999] + bytes(
+        9 << 20
+    )
 
 
 def test_a_wrong_snappy_checksum_ends_the_stream():

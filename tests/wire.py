@@ -61,7 +61,9 @@ def take_frames(buffer):
     frames, at = [], 0
     while len(buffer) >= at + 8 and len(buffer) >= (end := at + 4 + int.from_bytes(buffer[at : at + 4])):
         kind, data = buffer[at + 7], bytes(buffer[at + 8 : end])
-        frames.append(Message(*struct.unpack(">qH16s", data[:26]), data[26:]) if kind == 2 else (str, Error)[kind](data.decode()))
+        frames.append(
+            Message(*struct.unpack(">qH16s", data[:26]), data[26:]) if kind == 2 else (str, Error)[kind](data.decode())
+        )
         at = end
     del buffer[:at]
     return frames

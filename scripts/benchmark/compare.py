@@ -86,11 +86,15 @@ def measure(key, name, runs):
 
     row = {"match": key, "name": name, "title": work.title, "target": match.targets.get(name), "ours": medians(ours)}
     if theirs:
-        ratios = [(mine.value / peer.value) ** (-1 if work.rate else 1) for mine, peer in zip(ours, theirs, strict=True)]
+        ratios = [
+            (mine.value / peer.value) ** (-1 if work.rate else 1) for mine, peer in zip(ours, theirs, strict=True)
+        ]
         row |= {"theirs": medians(theirs), "ratio": statistics.median(ratios), "range": (min(ratios), max(ratios))}
     if bare:
         share = statistics.median(mine.value / rate for mine, rate in zip(ours, bare, strict=True))
-        row["note"] = f"A bare write-and-sync loop made {statistics.median(bare):,.0f} a second; we reach {share:.0%} of it."
+        row["note"] = (
+            f"A bare write-and-sync loop made {statistics.median(bare):,.0f} a second; we reach {share:.0%} of it."
+        )
     return row
 
 
@@ -114,5 +118,8 @@ def table_line(row):
         ratio = f"**{times(row['ratio'])}x** ({'-'.join(map(times, row['range']))})"
         if row["target"]:
             target = f"{row['target']}x" + " missed" * (row["ratio"] < row["target"])
-    pairs = [" / ".join(format(s[f], spec) for s in sides) for f, spec in (("cpu", ".2f"), ("memory", ".0f"), ("busy", ".0%"))]
+    pairs = [
+        " / ".join(format(s[f], spec) for s in sides)
+        for f, spec in (("cpu", ".2f"), ("memory", ".0f"), ("busy", ".0%"))
+    ]
     return f"| {' | '.join([row['title'], *[*values, '-'][:2], ratio, target, *pairs])} |"

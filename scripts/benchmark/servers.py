@@ -95,7 +95,8 @@ class Server:
 
     def disk(self):
         """MB."""
-        return sum(path.stat().st_blocks for path in self.path.rglob("*") if path.is_file()) * 512 / 2**20
+        du = subprocess.run(["du", "-sk", self.path], capture_output=True)  # files may vanish as it counts
+        return int(du.stdout.split()[0]) / 1024
 
     def __enter__(self):
         return self

@@ -16,7 +16,8 @@ def _text():
     rng = random.Random(1)
     words = ["".join(rng.choices("etaoinshrdlucmfw", k=rng.randint(3, 9))) for _ in range(300)]
     fields = (
-        f'"{rng.choice(words[:25])}":' + (f'"{rng.choice(words)}",' if rng.random() < 0.6 else f"{rng.getrandbits(24)},")
+        f'"{rng.choice(words[:25])}":'
+        + (f'"{rng.choice(words)}",' if rng.random() < 0.6 else f"{rng.getrandbits(24)},")
         for _ in range(500_000)
     )
     return "".join(fields).encode()

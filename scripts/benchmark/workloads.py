@@ -80,11 +80,15 @@ WORKLOADS = {
     "small": Workload(title="MPUB of 10, to consumer", batches=(10,), consumers=2, count=300_000),
     "rdy20": Workload(title="Drain at RDY 20, 4 consumers", count=500_000, consumers=4, ready=20, backlog=True),
     "shared": Workload(title="MPUB to 16 consumers of one channel", count=600_000, consumers=16, ready=200),
-    "many": Workload(title="MPUB of 50 to 100 topics", count=500_000, batches=(50,), producers=100, topics=100, consumers=1),
+    "many": Workload(
+        title="MPUB of 50 to 100 topics", count=500_000, batches=(50,), producers=100, topics=100, consumers=1
+    ),
     "mixed": Workload(title="MPUB to 2 fast and 2 slow consumers", slow_consumers=2, ready=200, **_THROUGH),
     "tracked": Workload(title="MPUB to consumer, latency tracking on", flags=_TRACKING, **_THROUGH),
     "pipelined-through": Workload(title="Pipelined PUB to consumer", count=400_000, consumers=2, **_PIPELINED),
-    "kilobytes": Workload(title="MPUB of 20 bodies of 1 to 8 kB", count=100_000, batches=(20,), sizes=(1024, 8192), consumers=2),
+    "kilobytes": Workload(
+        title="MPUB of 20 bodies of 1 to 8 kB", count=100_000, batches=(20,), sizes=(1024, 8192), consumers=2
+    ),
 }
 
 
@@ -104,7 +108,9 @@ def _traffic(work):
     for index in range(work.producers):
         topic, first = f"t{index // sharing}", index % sharing * each
         secret = load.SECRET if work.auth else None
-        commands = traffic.commands(work.verb, topic, range(first, first + each), work.sizes, work.batches, work.delay, secret)
+        commands = traffic.commands(
+            work.verb, topic, range(first, first + each), work.sizes, work.batches, work.delay, secret
+        )
         layer = load.compressor(work.transport)
         result.append(list(map(layer.encode, commands)) if layer else commands)
     return result

@@ -24,4 +24,4 @@ class WallClock:
 
     def epoch(self) -> int:
         """The wall-clock ms at which Trio's clock read 0, as the two stand now."""
-        return int(self.ns() / 1e6 - trio.current_time() * 1000)
+        return round(self.ns() / 1e6 - trio.current_time() * 1000)
