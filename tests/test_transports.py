@@ -19,6 +19,17 @@ from .rig import exchange
 COMPRESSIONS = ["snappy", "deflate"]
 
 
+@pytest.fixture(autouse=True)
+def no_threads(monkeypatch):
+    """The virtual clock would not wait for the thread that deflates."""
+
+    async def inline(function, *arguments):
+        await trio.lowlevel.checkpoint()
+        return function(*arguments)
+
+    monkeypatch.setattr(trio.to_thread, "run_sync", inline)
+
+
 async def upgraded(rig, compression="", context=None, behind=b""):
     """TLS on this side is Trio's, so that ours is tested against another."""
     client = rig.dial()

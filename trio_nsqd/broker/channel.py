@@ -19,13 +19,13 @@ from trio_nsqd.broker.settings import ChannelSettings, resolve
 from trio_nsqd.broker.statistics import ChannelStatistics
 from trio_nsqd.protocol import names
 from trio_nsqd.storage import entries, rows
-from trio_nsqd.storage.entries import DEAD, DEFERRED, IN_FLIGHT, READY, STATE
+from trio_nsqd.storage.entries import DEAD, DEFERRED, READY, STATE
 from trio_nsqd.storage.rows import Changes, ChannelRow, Page, SavedChannel, Settings
 
 if TYPE_CHECKING:
     from trio_nsqd.broker.topic import Topic
 
-_DELIVERIES_AT_ONCE = 64
+_DISPATCH_TIME = 0.005
 _DEFERRED_READ = 64 << 10
 
 
@@ -55,12 +55,12 @@ class Channel(Queue):
 
     def _restore(self, saved: SavedChannel) -> None:
         shift = self.broker.wall.epoch() << entries.TIME_SHIFT
-        restored = sorted(entry - shift for entry in saved.entries())
-        self.held.add(entry for entry in restored if entry & STATE != IN_FLIGHT)
-        self.held.take_changes()
-        if orphans := [entry & ~STATE | READY for entry in restored if entry & STATE == IN_FLIGHT]:
-            self.flight.hold(orphans)
-        if any(not entries.attempts_of(entry) and entry & STATE != DEFERRED for entry in restored):
+        pages = {number: page for number, page in saved.pages.items() if number != entries.IN_FLIGHT_PAGE}
+        self.held.restore(entry - shift for page in pages.values() for entry in rows.decode_page(page))
+        if self._stored_flight:
+            orphans = rows.decode_page(saved.pages[entries.IN_FLIGHT_PAGE])
+            self.flight.hold((entry - shift) & ~STATE | READY for entry in sorted(orphans))
+        if not all(map(entries.attempts_of, self.held.ready())):  # some were never sent
             self.held_first = self.held.counts[READY]
 
     def snapshot(self, changes: Changes) -> None:
@@ -80,7 +80,7 @@ class Channel(Queue):
 
     def keys(self) -> list[str]:
         """Of every row that it may have stored."""
-        pages = [None, entries.IN_FLIGHT_PAGE, *self.held.page_numbers()]
+        pages = [None, entries.IN_FLIGHT_PAGE, *self.held.page_numbers]
         return [rows.key(self.topic.number, self.name, page) for page in pages] if self.stored else []
 
     def changed(self) -> None:
@@ -165,12 +165,12 @@ class Channel(Queue):
 
     def _dispatch(self, now: float) -> bool:
         """Share what is ready among consumers with room. False if more could be delivered now."""
-        budget = _DELIVERIES_AT_ONCE
+        busy = False
         backlog, counts = self.lanes[0], self.held.counts
         for line in self._ready:
             turns = share = 0
             while line and (depth := backlog.count + counts[READY]):
-                if not budget:
+                if busy and trio.current_time() > now + _DISPATCH_TIME:
                     return False
                 if not turns:
                     turns = len(line)
@@ -188,7 +188,7 @@ class Channel(Queue):
                 if not arrived:
                     return True
                 self.held_first = self.held_first - (ready_again - counts[READY]) if held else 1
-                turns, budget = turns - 1, budget - 1
+                turns, busy = turns - 1, True
         return True
 
     def set_paused(self, paused: bool) -> None:
@@ -218,6 +218,7 @@ class Channel(Queue):
         self.deleted = True
         self.broker.scanner.cancel(self)
         self.flight.clear()
+        self.held.clear()
         consumers, self.consumers = self.consumers, {}
         for consumer in consumers:
             consumer.disconnect()

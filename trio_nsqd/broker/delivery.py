@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 from trio_nsqd.broker import mailbox
 from trio_nsqd.broker.consumer import Consumer
 from trio_nsqd.broker.lease import Lease
-from trio_nsqd.protocol.frames import ATTEMPTS_AT, HEAD_SIZE, MAX_ATTEMPTS, Bytes
-from trio_nsqd.storage import entries
-from trio_nsqd.storage.entries import ATTEMPTS, ATTEMPTS_SHIFT, POSITION, POSITION_SHIFT
+from trio_nsqd.protocol.frames import HEAD_SIZE, MAX_ATTEMPTS, Bytes
+from trio_nsqd.storage.entries import ATTEMPTS, ATTEMPTS_SHIFT, POSITION, POSITION_SHIFT, SIZE_SHIFT
 from trio_nsqd.storage.run import Gap, Run
 from trio_nsqd.storage.segment import NEAR
 
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
     from trio_nsqd.broker.channel import Channel
 
 _READ_AHEAD = 128 << 10
+_MOST_LEASES = 32  # at a time, since each may cost a read
+_BELOW_POSITION = (1 << POSITION_SHIFT) - 1
 
 
 def from_backlog(channel: "Channel", consumer: Consumer, most: int, now: float) -> bool:
@@ -44,27 +45,28 @@ def from_backlog(channel: "Channel", consumer: Consumer, most: int, now: float) 
 
 def from_held(channel: "Channel", consumer: Consumer, most: int, now: float) -> bool:
     """Deliver up to `most` that are ready again, a lease for each run and attempt count among them."""
-    chosen, room = [], mailbox.CAPACITY
+    taken: list[int] = []
+    groups: dict[tuple[Run | Gap, int], list[int]] = {}
+    run: Run | Gap | None = None
+    room, arrived = mailbox.CAPACITY, True
     for entry in islice(channel.held.ready(), most):
-        chosen.append(entry)
-        room -= (entry >> entries.SIZE_SHIFT & entries.SIZE) + HEAD_SIZE
-        if room <= 0:
+        position = entry >> POSITION_SHIFT & POSITION
+        if not (run and run.first <= position < run.end) and not (run := channel.run_at(position)):
+            arrived = False
             break
-    chosen.sort(key=entries.TIMELESS.__and__)
-    positions = [entry >> POSITION_SHIFT & POSITION for entry in chosen]
-    done = 0
-    while done < len(chosen) and (run := channel.run_at(positions[done])):
-        by_attempts: dict[int, list[int]] = {}
-        while done < len(chosen) and positions[done] < run.end:
-            by_attempts.setdefault(chosen[done] >> ATTEMPTS_SHIFT & ATTEMPTS, []).append(positions[done])
-            done += 1
-        for attempts, group in by_attempts.items():
-            if isinstance(run, Gap):
-                channel.lose(run, len(group))
-            else:
-                _scatter(channel, consumer, run, group, min(attempts + 1, MAX_ATTEMPTS), now)
-    channel.held.take_ready(chosen[:done])
-    return done == len(chosen)
+        taken.append(entry)
+        low = entry & _BELOW_POSITION
+        groups.setdefault((run, low >> ATTEMPTS_SHIFT & ATTEMPTS), []).append(position)
+        room -= (low >> SIZE_SHIFT) + HEAD_SIZE
+        if room <= 0 or len(groups) == _MOST_LEASES:
+            break
+    channel.held.take_ready(taken)
+    for (source, attempts), positions in groups.items():
+        if isinstance(source, Gap):
+            channel.lose(source, len(positions))
+        else:
+            _scatter(channel, consumer, source, positions, min(attempts + 1, MAX_ATTEMPTS), now)
+    return arrived
 
 
 def _scatter(
@@ -75,15 +77,8 @@ def _scatter(
         channel.drop("sampled", len(positions) - len(sampled))
         if not (positions := sampled):
             return
-    data, first, sizes, offset = run.data, run.first, run.sizes, run.offset
-    pieces: list[Bytes] = []
-    field = attempts.to_bytes(2)
-    for position in positions:
-        start = offset(position)
-        end = start + HEAD_SIZE + sizes[position - first]
-        pieces += data[start : start + ATTEMPTS_AT], field, data[start + ATTEMPTS_AT + 2 : end]
-    ids = list(map((run.first_id - first).__add__, positions))
-    _lease(channel, consumer, run, ids, attempts, b"".join(pieces), now)
+    ids = list(map((run.first_id - run.first).__add__, positions))
+    _lease(channel, consumer, run, ids, attempts, run.gather(positions, attempts), now)
 
 
 def _lease(

@@ -1,5 +1,6 @@
 """What becomes of a channel's messages in flight: FIN, REQ, TOUCH, a timeout, or a lost consumer."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import TYPE_CHECKING, cast
@@ -81,8 +82,7 @@ class Flight:
         self.finish_count += len(ids)
         channel = self._channel
         if channel.latency:
-            timestamps = [lease.timestamps[id - lease.first_id] for id, lease in zip(ids, landed, strict=True)]
-            channel.latency.add(timestamps, channel.broker.wall.ns())
+            channel.latency.add(_timestamps(ids, landed), channel.broker.wall.ns())
         channel.changed()
         return missing
 
@@ -163,3 +163,12 @@ def _void(lease: Lease) -> None:
 
 def _bytes(messages: Messages) -> int:
     return sum(lease.sizes[id - lease.first_id] for id, lease in messages)
+
+
+def _timestamps(ids: Sequence[int], landed: list[Lease]) -> Iterable[tuple[int, int]]:
+    """Each timestamp, and how many messages have it."""
+    counts = Counter(landed)
+    if all(len(lease.timestamps) == 1 for lease in counts):
+        return [(lease.timestamps[0], count) for lease, count in counts.items()]
+    messages = zip(ids, landed, strict=True)
+    return Counter([lease.timestamps[(id - lease.first_id) % len(lease.timestamps)] for id, lease in messages]).items()

@@ -5,9 +5,9 @@ from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterable, Iterator
 from heapq import heapify, heappop, heappush
-from itertools import islice
 
 from trio_nsqd.storage.entries import (
+    DEAD,
     DEFERRED,
     PAGE_BITS,
     POSITION,
@@ -20,52 +20,67 @@ from trio_nsqd.storage.entries import (
     position_of,
 )
 
+_PAGE_SHIFT, _PAGE = POSITION_SHIFT + PAGE_BITS, POSITION >> PAGE_BITS
+_BELOW_PAGE = (1 << _PAGE_SHIFT) - 1
+_SLOT = (1 << PAGE_BITS) - 1  # keys this small are objects that Python shares
+
 
 class Held:
-    """Entries by page and position, which is how checkpoints and the reclaimer ask for them, and beside
-    that an index for each state. The deferred heap and the ready queue drop a removed entry lazily.
+    """Entries by page and slot, which is how checkpoints and the reclaimer ask for them, and beside that
+    an index for each state. The deferred heap and the ready queue drop a removed entry lazily.
     """
 
     def __init__(self) -> None:
         self.counts = [0, 0, 0]  # by state
         self.bytes = 0
         self.dead: dict[int, int] = {}  # by position, in order of death
+        self.page_numbers: list[int] = []  # sorted
         self._pages: dict[int, dict[int, int]] = {}
-        self._page_numbers: list[int] = []  # sorted
         self._changed: set[int] = set()
         self._deferred: list[int] = []
         self._ready: deque[int] = deque()
 
     def add(self, entries: Iterable[int]) -> None:
-        pages, changed, counts = self._pages, self._changed, self.counts
+        pages, counts, size, last = self._pages, self.counts, 0, None
         for entry in entries:
-            position = entry >> POSITION_SHIFT & POSITION
-            number = position >> PAGE_BITS
-            if number not in pages:
-                pages[number] = {}
-                insort(self._page_numbers, number)
-            pages[number][position] = entry
-            changed.add(number)
-            self.bytes += entry >> SIZE_SHIFT & SIZE
-            state = entry & STATE
-            counts[state] += 1
+            if (number := entry >> _PAGE_SHIFT & _PAGE) != last:
+                if number not in pages:
+                    pages[number] = {}
+                    insort(self.page_numbers, number)
+                self._changed.add(number)
+                page, last = pages[number], number
+            low = entry & _BELOW_PAGE  # arithmetic on a short integer is quicker
+            page[low >> POSITION_SHIFT] = entry
+            size += low >> SIZE_SHIFT & SIZE
+            counts[state := low & STATE] += 1
             if state == READY:
                 self._ready.append(entry)
             elif state == DEFERRED:
                 heappush(self._deferred, entry)
             else:
-                self.dead[position] = entry
+                self.dead[position_of(entry)] = entry
+        self.bytes += size
+
+    def restore(self, entries: Iterable[int]) -> None:
+        """Add entries that are stored already, in any order."""
+        self.add(entries)
+        self._changed.clear()
+        self._ready = deque(sorted(self._ready))
+        self.dead = {position_of(entry): entry for entry in sorted(self.dead.values())}
 
     def remove(self, entries: Iterable[int]) -> None:
-        pages, changed, counts = self._pages, self._changed, self.counts
+        counts, size, last = self.counts, 0, None
         for entry in entries:
-            position = entry >> POSITION_SHIFT & POSITION
-            del pages[position >> PAGE_BITS][position]
-            changed.add(position >> PAGE_BITS)
-            self.bytes -= entry >> SIZE_SHIFT & SIZE
-            counts[entry & STATE] -= 1
-            if self.dead:
-                self.dead.pop(position, None)
+            if (number := entry >> _PAGE_SHIFT & _PAGE) != last:
+                self._changed.add(number)
+                page, last = self._pages[number], number
+            low = entry & _BELOW_PAGE
+            del page[low >> POSITION_SHIFT]
+            size += low >> SIZE_SHIFT & SIZE
+            counts[state := low & STATE] -= 1
+            if state == DEAD:
+                del self.dead[position_of(entry)]
+        self.bytes -= size
 
     def clear(self) -> None:
         self._changed.update(self._pages)
@@ -74,9 +89,8 @@ class Held:
         self.counts, self.bytes = [0, 0, 0], 0
 
     def holds(self, entry: int) -> bool:
-        position = entry >> POSITION_SHIFT & POSITION
-        page = self._pages.get(position >> PAGE_BITS)
-        return page is not None and page.get(position) is entry
+        page = self._pages.get(entry >> _PAGE_SHIFT & _PAGE)
+        return page is not None and page.get(entry >> POSITION_SHIFT & _SLOT) is entry
 
     def next_due(self) -> float:
         """On Trio's clock."""
@@ -88,10 +102,9 @@ class Held:
         while most and heap and heap[0] < limit:
             most -= 1
             entry = heappop(heap)
-            position = entry >> POSITION_SHIFT & POSITION
-            page = pages.get(position >> PAGE_BITS)
-            if page and page.get(position) is entry:
-                page[position] = entry = entry | READY
+            page, slot = pages.get(entry >> _PAGE_SHIFT & _PAGE), entry >> POSITION_SHIFT & _SLOT
+            if page and page.get(slot) is entry:
+                page[slot] = entry = entry | READY
                 self._ready.append(entry)
                 promoted += 1
         self.counts[DEFERRED] -= promoted
@@ -107,10 +120,10 @@ class Held:
         return iter(self._ready) if len(self._ready) == self.counts[READY] else filter(self.holds, self._ready)
 
     def take_ready(self, entries: list[int]) -> None:
-        """Remove some of the first that `ready` gave."""
+        """Remove the first that `ready` gave, in any order."""
         exact = len(self._ready) == self.counts[READY]
         self.remove(entries)
-        if exact and set(islice(self._ready, len(entries))) == set(entries):
+        if exact:
             for _ in entries:
                 self._ready.popleft()
         else:
@@ -129,16 +142,12 @@ class Held:
 
     def between(self, start: int, end: int) -> Iterator[int]:
         """By position."""
-        numbers = self._page_numbers
+        numbers = self.page_numbers
         for index in range(bisect_left(numbers, start >> PAGE_BITS), len(numbers)):
-            if numbers[index] << PAGE_BITS >= end:
+            page, first = self._pages[numbers[index]], numbers[index] << PAGE_BITS
+            if first >= end:
                 return
-            for entry in sorted(self._pages[numbers[index]].values(), key=position_of):
-                if start <= position_of(entry) < end:
-                    yield entry
-
-    def page_numbers(self) -> list[int]:
-        return self._page_numbers
+            yield from [page[slot] for slot in sorted(page) if start <= first + slot < end]
 
     def take_changes(self) -> dict[int, list[int]]:
         """Each page that changed since the last call. Also the moment to shed what is no longer needed."""
@@ -147,7 +156,7 @@ class Held:
         if emptied := [number for number, entries in changes.items() if not entries]:
             for number in emptied:
                 del self._pages[number]
-            self._page_numbers = sorted(self._pages)
+            self.page_numbers = sorted(self._pages)
         if len(self._deferred) > 2 * self.counts[DEFERRED]:
             self._deferred = list(filter(self.holds, self._deferred))
             heapify(self._deferred)

@@ -1,6 +1,5 @@
 """Percentiles of the time from publish to FIN."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -32,9 +31,9 @@ class LatencyWindow:
             self._halves[current] = _sketch()
         return current
 
-    def add(self, timestamps: Iterable[int], now: int) -> None:
+    def add(self, timestamps: Iterable[tuple[int, int]], now: int) -> None:
         current = self._current()
-        for timestamp, count in Counter(timestamps).items():  # a batch shares one
+        for timestamp, count in timestamps:
             self._halves[current].add(max(now - timestamp, 0), count)
 
     def sketches(self) -> Iterable["DDSketch"]:

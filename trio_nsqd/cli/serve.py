@@ -24,7 +24,7 @@ def serve(load: Callable[[], Options]) -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # The hot paths make no cycles, and a collection's pause grows with all that is alive.
     gc.freeze()
-    gc.set_threshold(20_000, 20, 20)
+    gc.set_threshold(5000, 10, 10)
     try:
         return trio.run(_Process(options, load).run)
     except Exception:

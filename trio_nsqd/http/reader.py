@@ -46,6 +46,11 @@ class RequestReader:
         if self._fruitless > MAX_HEAD:
             self.error = self.error or HttpError(*_HEAD_TOO_BIG)
 
+    def release(self) -> None:
+        """httptools' parser refers back to us, so the garbage collector would be slow to free a part of a body."""
+        self._body.clear()
+        self.requests.clear()
+
     def _without_upgrade(self) -> bytes:
         """Java's client offers h2c on a POST, and httptools then skips the body: ask again without the offer."""
         method, version = self._parser.get_method(), self._parser.get_http_version().encode()

@@ -21,7 +21,11 @@ async def serve_http(node: Node, stream: trio.abc.Stream, peer: Peer, *, secure:
             wire = Wire(stream)
             if secure and node.tls:
                 await wire.accept_tls(node.tls, peer)
-            await _Connection(node, wire, peer, scope).run()
+            reader = RequestReader(node.options, peer, wire.tls)
+            try:
+                await _Connection(node, wire, reader, scope).run()
+            finally:
+                reader.release()
     except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
         logger.debug("client %s: %s", peer, error)
     except Exception:
@@ -31,9 +35,8 @@ async def serve_http(node: Node, stream: trio.abc.Stream, peer: Peer, *, secure:
 
 
 class _Connection:
-    def __init__(self, node: Node, wire: Wire, peer: Peer, scope: trio.CancelScope) -> None:
-        self._node, self._wire, self._scope = node, wire, scope
-        self._reader = RequestReader(node.options, peer, wire.tls)
+    def __init__(self, node: Node, wire: Wire, reader: RequestReader, scope: trio.CancelScope) -> None:
+        self._node, self._wire, self._reader, self._scope = node, wire, reader, scope
         self._deadline = scope.deadline
         self._unsent: list[tuple[Request, Response]] = []
 

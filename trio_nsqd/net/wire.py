@@ -14,6 +14,7 @@ from trio_nsqd.protocol.frames import Bytes
 
 HANDSHAKE_TIMEOUT = 5.0
 _LINGER = 1.0
+_WORTH_A_THREAD = 8 << 10
 
 
 class Wire:
@@ -118,12 +119,19 @@ class Wire:
         return not self._unsent
 
     async def send(self, data: Bytes) -> None:
-        if data and self._layers:
+        if len(data) > _WORTH_A_THREAD and self.compression == "deflate":
+            data = await trio.to_thread.run_sync(self._layers[-1].encode, data)  # the one slow layer
+            data = self.tls.encode(data) if self.tls else data
+        elif data and self._layers:
             data = self._encode(data)
         if self._unsent:
             data, self._unsent = self._unsent + data, b""
         if data:
             await self.stream.send_all(data)
+
+    def release(self) -> None:
+        """Free the layers' buffers now: a finished connection is cyclic garbage, and may lie about for long."""
+        self._layers, self._unsent, self.tls = [], b"", None
 
     async def linger(self) -> None:
         """Closing on unread input resets the connection, which can destroy a last reply on its way."""

@@ -160,7 +160,8 @@ class Parser:
 
     def take_unread(self) -> bytes:
         """Hand back what follows the last command, as an upgrade of the stream requires."""
-        unread, self._data, self._at = self._data[self._at :], b"", 0
+        unread = b"".join([self._data[self._at :], *self._arrivals])
+        self._data, self._at, self._arrivals, self._lacking, self._resume = b"", 0, [], 0, None
         return unread
 
     def next(self) -> Publish | Answer | Command | None:

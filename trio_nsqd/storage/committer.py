@@ -17,7 +17,8 @@ from trio_nsqd.storage.segment import Segment
 from trio_nsqd.storage.volume import SYNC_BUCKETS
 from trio_nsqd.wakeup import Wakeup
 
-_RECORD_SIZE = 128 << 10  # a record is read and lost whole, so only one command makes a larger one
+# A record is read and lost whole, so only one command makes a larger one. Deferred messages are read in any order.
+_RECORD_SIZE, _DEFERRED_RECORD_SIZE = 128 << 10, 4 << 10
 _MANY = 50_000  # framing more messages than this would stall the event loop
 _SMALL_WRITE = 128 << 10
 _ZEROS = memoryview(bytes(1 << 20))
@@ -83,7 +84,7 @@ class Committer:
                 self._stopped = trio.Event()
                 self._volume.nursery.start_soon(self._run, self._stopped)
             self._work.ring()
-        if not staged or staged[-1].size + size > _RECORD_SIZE:
+        if not staged or staged[-1].size + size > (_DEFERRED_RECORD_SIZE if delay else _RECORD_SIZE):
             staged.append(_Staged())
         record = staged[-1]
         record.bodies += bodies

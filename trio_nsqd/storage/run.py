@@ -3,12 +3,12 @@
 import struct
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import accumulate, repeat
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 import attrs
 
-from trio_nsqd.protocol.frames import HEAD_SIZE, TIMESTAMP_AT, Bytes
+from trio_nsqd.protocol.frames import ATTEMPTS_AT, HEAD_SIZE, ID_AT, TIMESTAMP_AT, Bytes
 
 # A topic has two logs, or lanes: one for messages due now and one for deferred publishes. Positions in
 # a lane are consecutive, so a depth is a subtraction; the second lane's start here, so one number says both.
@@ -33,27 +33,36 @@ class Run:
     sizes: Sequence[int]  # of each body
     dues: Sequence[int]  # wall-clock ms of each message, in the deferred lane only
     data: Bytes
-    _totals: Sequence[int] = attrs.field(init=False, default=())
+    _offsets: Sequence[int] = attrs.field(init=False, default=())
     _timestamps: Sequence[int] = attrs.field(init=False, default=())
+
+    def _all_offsets(self) -> Sequence[int]:
+        """Not made until needed: a run that goes out whole never needs them."""
+        self._offsets = array("I", list(accumulate(map(HEAD_SIZE.__add__, self.sizes), initial=0)))
+        return self._offsets
+
+    def offset(self, position: int) -> int:
+        return (self._offsets or self._all_offsets())[position - self.first]
 
     def bytes_to(self, position: int) -> int:
         """The size of this run's bodies ahead of `position`."""
-        index = position - self.first
-        if not index:
-            return 0
-        if position == self.end:
-            return len(self.data) - HEAD_SIZE * index
-        if not self._totals:
-            self._totals = array("I", list(accumulate(self.sizes)))
-        return self._totals[index - 1]
-
-    def offset(self, position: int) -> int:
-        return self.bytes_to(position) + HEAD_SIZE * (position - self.first)
+        return self.offset(position) - HEAD_SIZE * (position - self.first)
 
     def frames(self, start: int, end: int) -> Bytes:
         if start == self.first and end == self.end:
             return self.data
-        return memoryview(self.data)[self.offset(start) : self.offset(end)]
+        offsets = self._offsets or self._all_offsets()
+        return memoryview(self.data)[offsets[start - self.first] : offsets[end - self.first]]
+
+    def gather(self, positions: Iterable[int], attempts: int) -> bytes:
+        """The frames at any `positions`, with that attempt count in place of 1."""
+        data, first, offsets = self.data, self.first, self._offsets or self._all_offsets()
+        field = attempts.to_bytes(2)
+        pieces: list[Bytes] = []
+        for position in positions:
+            start = offsets[position - first]
+            pieces += data[start : start + ATTEMPTS_AT], field, data[start + ID_AT : offsets[position - first + 1]]
+        return b"".join(pieces)
 
     def reach(self, start: int, end: int, budget: int) -> int:
         """The furthest end, up to `end`, whose frames fit in `budget` bytes; but one message always fits."""
@@ -65,11 +74,11 @@ class Run:
         return stamp
 
     def timestamps(self) -> Sequence[int]:
+        """Of each message; or just one, if they are one batch and so share it."""
         if not self._timestamps:
-            first, last = self.timestamp(self.first), self.timestamp(self.end - 1)
-            # Equal ends mean one batch, and so one timestamp.
-            each = map(self.timestamp, range(self.first, self.end))
-            self._timestamps = array("q", repeat(first, len(self.sizes)) if first == last else each)
+            first = _read_timestamp(self.data, TIMESTAMP_AT)
+            last = _read_timestamp(self.data, len(self.data) - self.sizes[-1] - HEAD_SIZE + TIMESTAMP_AT)
+            self._timestamps = first if first == last else array("q", map(self.timestamp, range(self.first, self.end)))
         return self._timestamps
 
 

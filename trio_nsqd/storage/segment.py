@@ -15,7 +15,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from trio_nsqd.protocol.frames import HEAD_SIZE, Bytes
 from trio_nsqd.storage.disk import Disk
-from trio_nsqd.storage.run import LATER, Gap, Run
+from trio_nsqd.storage.run import LATER, Gap, Run, lane_of
 
 FORMAT = 1
 MAGIC = b"trio-nsqd log\n"
@@ -28,7 +28,7 @@ _NAME = re.compile(r"([0-9]+)-([0-9a-f]{16})-([0-9]+)-([0-9a-f]{16})\.log")
 
 NEAR = 8 << 10  # stop bisecting a file this close to the goal
 _LONGEST_WINDOW = 1 << 20
-_MOST_MARKS = 2048
+_MOST_MARKS = 2048, 32768  # by lane: deferred messages are read in any order, and each costs memory anyway
 _OFFSET_BITS = 40
 
 # Where it starts and ends in the file, count, first position, first ID, bytes before, and its bytes.
@@ -118,7 +118,7 @@ class Segment:
         index = bisect_left(marks, mark)
         if marks[index : index + 1] != [mark]:
             insort(marks, mark)
-            if len(marks) > _MOST_MARKS:
+            if len(marks) > _MOST_MARKS[lane_of(position)]:
                 self._marks = marks[::2]
 
     def records(self, disk: Disk, offset: int, stop: int, window: int, wait: bool = True) -> Iterator[Record]:

@@ -72,6 +72,8 @@ class Connection:
             del self.node.clients[self._session]
             self.acks.abandon()
             self._leave()
+            self.wire.release()
+            self._parser.take_unread()
 
     def drop(self) -> None:
         self._nursery.cancel_scope.cancel()
