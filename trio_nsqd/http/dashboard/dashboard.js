@@ -28,7 +28,11 @@ function write(element, text, className = element.className) {
 
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 const count = (n) => (n === undefined ? "" : n < 1e5 ? Math.round(n).toLocaleString("en") : compact.format(n));
-const bytes = (n) => (n < 1e3 ? `${n} B` : n < 1e6 ? `${count(n / 1e3)} kB` : `${count(n / 1e6)} MB`);
+
+function bytes(n) {
+  const [size, unit] = [[1e9, "GB"], [1e6, "MB"], [1e3, "kB"]].find(([size]) => n >= 2 * size) ?? [1, "B"];
+  return `${count(n / size)} ${unit}`;
+}
 
 function age(seconds) {
   const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([size]) => seconds >= 2 * size) ?? [1, "s"];
@@ -64,7 +68,7 @@ function plots(container, history, className) {
   const now = history.at(-1);
   const figure = (labels) => {
     const { svg, peak, span } = lines(history, Object.keys(labels));
-    const caption = Object.entries(labels).flatMap(([key, label]) => [make("span", "", `${label} `), make("b", "", count(now[key] ?? 0))]);
+    const caption = Object.entries(labels).map(([key, label]) => make("span", "", `${label} `, make("b", "", count(now[key] ?? 0))));
     const scale = make("small", "", make("span", "", `last ${age(span)}`), make("span", "", `peak ${count(peak)}`));
     return make("figure", className, make("figcaption", "", ...caption), svg, scale);
   };
@@ -218,7 +222,7 @@ async function showDetail() {
   const { kind, figures, names } = queue;
   write($("title"), kind === "topic" ? `Topic ${names.topic}` : `Channel ${names.channel} of ${names.topic}`);
   write($("pause"), figures.paused ? "Unpause" : "Pause");
-  $("requeue").hidden = $("discard").hidden = !figures.dead_count;
+  $("dead-part").hidden = !figures.dead_count;
   $("state").hidden = $("consumers-part").hidden = kind === "topic";
   plots($("queue-plots"), queue.history, "");
   $("facts").replaceChildren(...facts(queue).map(([label, value]) => make("div", "", make("dt", "", label), make("dd", "", value))));
