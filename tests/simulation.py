@@ -54,14 +54,14 @@ class Simulation:
         self.publishers, self.consumers = [], []
         self.numbers = itertools.count()
         self.image = None  # of the disk, once the daemon has crashed; nothing it says after that counts
-        self.fuse = math.inf  # disk calls until it does
+        self.fuse, self.fuse_call = math.inf, None  # how many disk calls, and of what kind, until it does
         self.fault_rate, self.last_fault = 0, -math.inf
         self.balances = {}
 
     # Faults
 
     def on_disk_call(self, call, name):
-        self.fuse -= 1
+        self.fuse -= self.fuse_call in (call, None)
         if self.fuse < 0 and not self.image:
             self.crash()
         if self.rng.random() < self.fault_rate:
@@ -93,6 +93,7 @@ class Simulation:
         self.fault_rate, self.fuse = 0, math.inf
         for consumer in list(self.consumers):
             self.forget(consumer)
+        self.check_for_gaps()
         await self.rig.stop()
         if self.rng.random() < 0.3:  # and again, in the middle of recovery
             image = await self.crash_in_recovery(image or self.rig.disk)
@@ -109,7 +110,9 @@ class Simulation:
         return images[0] if images else disk
 
     async def light_fuse(self):
-        self.fuse = min(self.fuse, self.rng.randrange(25))
+        """Half the time aim at one kind of call, or the rarer moments would seldom be hit."""
+        self.fuse_call = self.rng.choice([None, None, None, "checkpoint", "checkpoint", "remove", "sync"])
+        self.fuse = min(self.fuse, self.rng.randrange(4 if self.fuse_call else 25))
 
     async def crash_now(self):
         self.crash()
@@ -181,6 +184,18 @@ class Simulation:
                     consumer.holding.append((frame, claim))
             await consumer.client.write(data)
             await trio.testing.wait_all_tasks_blocked()
+
+    async def catch_up(self):
+        """Consumers work through one topic, so that segments are freed, with a crash perhaps on its way."""
+        name = self.rng.choice(TOPICS)
+        for channel in self.model.topics[name].channels:
+            await self.subscribe(name, channel)
+        for _ in range(8):
+            await trio.sleep(0.02)
+            await self.answer(["FIN"] * 20 + ["REQ"])
+        if self.rng.random() < 0.4:
+            self.fuse, self.fuse_call = 0, self.rng.choice(["checkpoint", "remove", "rename"])
+            await trio.sleep(5 if self.fuse_call == "rename" else 0.3)
 
     def forget(self, consumer):
         consumer.gone = True
@@ -308,17 +323,20 @@ class Simulation:
 
     # Checks
 
+    def check_for_gaps(self):
+        assert self.may_be_damaged or not self.rig.node.statistics().dropped["damaged"], "a log has a gap"
+
     async def audit(self):
         await self.settle()
         stats = await self.rig.topics()
         if self.image:
             return None
+        self.check_for_gaps()
         self.model.check_counts(stats)
         for name, topic in stats.items():
             for counts in topic["channels"]:
                 key = name, counts["channel_name"]
                 assert self.balances.setdefault(key, balance(counts)) == balance(counts), f"{key} miscounted"
-                assert self.may_be_damaged or "damaged" not in counts["dropped"], f"{key} found a gap in its log"
                 connected = [c for c in self.consumers if (c.topic, c.channel) == key and not c.client.closed]
                 assert counts["client_count"] == len(connected), f"{key} has a consumer that is gone"
         return stats
@@ -369,7 +387,7 @@ class Simulation:
         for name in TOPICS:
             await self.create(name)
         weights = {self.publish: 30, self.answer: 25, self.subscribe: 8, self.disconnect: 4, self.wait: 8}
-        weights |= {self.administer: 10, self.audit: 4, self.toggle_faults: rng.choice([0, 2])}
+        weights |= {self.administer: 10, self.audit: 4, self.catch_up: 3, self.toggle_faults: rng.choice([0, 2])}
         weights |= {self.light_fuse: 3, self.crash_now: 0.5, self.stop_cleanly: 0.5}
         for action in rng.choices(list(weights), list(weights.values()), k=steps):
             await self.revive()

@@ -75,8 +75,8 @@ gnsq.Consumer("t", "c", [f"127.0.0.1:{port}"], message_handler=on_message, max_i
 @pytest.mark.parametrize("modes", ["plain", "snappy", "deflate", "tls_v1+snappy", "tls_v1+deflate+auth"])
 @pytest.mark.parametrize("library", ["pynsq", "gnsq"])
 def test_publishes_and_consumes(spawn, certificates, auth_server, library, modes):
-    if library == "pynsq" and "tls" in modes and sys.version_info >= (3, 12):
-        pytest.skip("pynsq's TLS needs ssl.wrap_socket, which Python 3.12 removed")
+    if library == "pynsq" and modes != "plain" and sys.version_info >= (3, 12):
+        pytest.skip("pynsq's upgrades need tornado 6.0, which needs Python 3.11")
     daemon = spawn(*certificates.flags, *[f"--auth-http-address={auth_server.address}"] * ("auth" in modes))
     script = BODIES + {"pynsq": PYNSQ, "gnsq": GNSQ}[library]
     subprocess.run(

@@ -148,7 +148,8 @@ def statsd_lines(spawn, **options):
         consumer.send(b"RDY 0\n" + wire.fin(messages[:1]) + wire.req(messages[1:2], 60_000))
         figures = {}
         while figures.get("nsq.127_0_0_1_80.topic.t.channel.c.requeue_count|c") != 1 or len(figures) < 14:
-            assert len(packet := server.recv(9999)) <= 508
+            packet = server.recv(9999)
+            assert len(packet) <= 508
             for key, value, kind in re.findall(r"(.+):(\d+)(\|[cg])\n", packet.decode()):
                 figures[key + kind] = int(value) + figures.get(key + kind, 0) * (kind == "|c")
         return {key: "a time" if "latency" in key else value for key, value in figures.items()}

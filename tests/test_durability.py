@@ -5,8 +5,9 @@ import errno
 import pytest
 import trio
 
+from trio_nsqd.integrations.lookupd import Lookupds
 from trio_nsqd.options import StartupError
-from trio_nsqd.storage import database
+from trio_nsqd.storage import database, ids
 
 from . import wire
 
@@ -70,14 +71,14 @@ async def test_a_channel_made_by_sub_is_stored_before_the_reply(rig):
 
 
 async def test_ids_are_never_reused(idle_rig):
-    rig, ids = await idle_rig.start(ack="write"), []
+    rig, seen = await idle_rig.start(ack="write"), []
     for event in ("cut_power", "delete", "restart", "kill", "delete", "cut_power"):
         for topic in ("t", "u"):
             await rig.publish([b"x", b"y"], topic)
-            ids += [message.id for message in await rig.drain(topic) if message.attempts == 1][-2:]
+            seen += [message.id for message in await rig.drain(topic) if message.attempts == 1][-2:]
         rig.wall_offset -= 86400
         await (rig.ok("POST /topic/delete?topic=t") if event == "delete" else getattr(rig, event)())
-    assert len(set(ids)) == len(ids) == 24
+    assert len(set(seen)) == len(seen) == 24
 
 
 async def test_an_id_starts_with_the_node_id_of_its_time(idle_rig):
@@ -154,7 +155,7 @@ async def test_a_failed_write_or_sync_gets_no_ok_and_no_second_try(rig, call, ho
 
     touched = set()
     rig.disk.before = lambda call, name: touched.add(name)
-    await trio.sleep(1)
+    await trio.sleep(1.1)
     assert await rig.ok("GET /ping") == b"OK"
     await rig.publish([b"after"])
     assert failed not in touched
@@ -216,13 +217,48 @@ async def test_damage_is_loud_counted_and_kept(rig, caplog):
 
 async def test_recovery_leaves_what_it_does_not_understand(rig):
     await rig.publish([b"x"])
-    strangers = ["notes.txt", "77-0000000000000000-0-8000000000000000.log"]
+    await rig.create("gone")
+    await rig.ok("POST /topic/delete?topic=gone")
+    await trio.sleep(1)
+    await rig.create("stored")
+    strangers = ["notes.txt", "2-0000000000000000-0-8000000000000000.log"]
     for name in strangers:
         rig.disk.put(name, [b"?"])
     await rig.kill()
     await rig.publish([b"y"], "u")
     await trio.sleep(10)
     assert set(strangers) <= set(rig.disk.files)
+
+
+async def test_a_database_older_than_the_logs_refuses_to_start(rig):
+    backup = rig.disk.after_kill()
+    await rig.publish([b"x"])
+    backup.files |= rig.disk.after_kill().files
+    with pytest.raises(StartupError, match="older than the logs"):
+        await rig.restart(backup)
+
+
+async def test_ids_are_reserved_in_time_for_ephemeral_topics_too(idle_rig, monkeypatch):
+    monkeypatch.setattr(ids, "_AHEAD", 1 << 19)
+    rig = await idle_rig.start()
+    for number in range(20):
+        await rig.publish([b"x"], f"t{number}#ephemeral")
+        await trio.sleep(0.1)
+    assert len(await rig.topics()) == 20
+
+
+async def test_a_hand_off_waits_for_the_clusters_channels_through_a_crash(rig, monkeypatch):
+    async def channels_of(self, topic):
+        await trio.sleep(5)
+        return {"known"}
+
+    monkeypatch.setattr(Lookupds, "configured", True)
+    monkeypatch.setattr(Lookupds, "channels_of", channels_of)
+    await rig.create("t", "c")
+    await rig.publish([b"x"])
+    await rig.cut_power()
+    await trio.sleep(6)
+    assert await rig.counts("c") == await rig.counts("known") == {"ready": 1}
 
 
 async def test_a_missing_database_refuses_to_start(rig):

@@ -40,7 +40,7 @@ async def test_the_fixture_serves_trio_and_takes_options(nsqd):
 
 
 def test_the_plugin_imports_nothing_heavy():
-    script = "import pytest, sys; before = set(sys.modules); import trio_nsqd.testing; print(*sorted(set(sys.modules) - before))"
+    script = "import pytest, sys; old = {*sys.modules}; import trio_nsqd.testing; print(*sorted({*sys.modules} - old))"
     assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"trio_nsqd", b"trio_nsqd.testing"]
 
 

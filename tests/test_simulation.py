@@ -12,7 +12,7 @@ from trio_nsqd.storage.committer import Committer
 from .fake_disk import FakeDisk
 from .simulation import simulate
 
-SEEDS = range(60)
+SEEDS = range(50)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

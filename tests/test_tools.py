@@ -49,6 +49,7 @@ def test_pub_fails_unless_all_were_acknowledged(daemon):
     assert status == 1 and "line 4 is longer" in error and "first 2 messages were acknowledged" in error
     status, _, error = run("pub", "t", *daemon.tool_flags, stdin="a\n".encode("utf-16"))
     assert status == 1 and "UTF-16" in error
+    assert "CR alone" in run("pub", "t", *daemon.tool_flags, stdin=b"a\rb\r")[2]
     daemon.ok("POST /topic/config?topic=t&max_bytes=5000")
     status, _, error = run("pub", "t", *daemon.tool_flags, stdin=b"\n".join(wire.numbered(20_000, 100)))
     assert status == 1 and "E_MPUB_FAILED" in error and f"first {daemon.topic()['depth'] - 2} messages" in error

@@ -54,8 +54,9 @@ class Node:
             "topology_zone": options.topology_zone,
             "topology_region": options.topology_region,
         }
-        self.lookupds = broker.directory = Lookupds(nursery, broker, web, identity)
+        self.lookupds = Lookupds(nursery, broker, web, identity)
         self.lookupds.follow(options.lookupd_tcp_addresses)
+        broker.join(self.lookupds)
 
     def set_log_level(self, level: object) -> None:
         self.options = attrs.evolve(self.options, log_level=level)  # type: ignore[arg-type]

@@ -117,7 +117,7 @@ def join_address(host: str, port: int) -> str:
 def host_and_port(value: object) -> tuple[str, int]:
     if not (parts := split_address(text(value))):
         raise ValueError("expected HOST:PORT")
-    return parts
+    return parts[0] or "127.0.0.1", parts[1]
 
 
 def remote_address(value: object) -> str:

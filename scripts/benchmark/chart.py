@@ -35,13 +35,14 @@ def draw(rows):
                 f'<text x="{max(end, mark) + 6}" y="{y}">{times(row["ratio"])}x</text>',
             ]
     grid = [
-        f'<line class="{"even" * (ratio == 1)}" x1="{_x(ratio)}" x2="{_x(ratio)}" y1="44" y2="{y + 10}" opacity=".5"/>'
+        f'<line class="{"even" * (ratio == 1)}" x1="{_x(ratio)}" x2="{_x(ratio)}" y1="44" y2="{y + 10}"/>'
         f'<text x="{_x(ratio)}" y="38" text-anchor="middle">{ratio}x</text>'
         for ratio in (0.1, 1, 10, 100, 1000)
     ]
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + 20}" viewBox="0 0 {WIDTH} {y + 20}">',
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + 20}" '
+            f'viewBox="0 0 {WIDTH} {y + 20}">',
             f'<style>{STYLE}</style><rect width="100%" height="100%" fill="#fff"/>',
             '<text class="title" x="10" y="18">trio-nsqd as a multiple of nsqd. Right of 1x is better; '
             "a black tick is the target.</text>",

@@ -86,9 +86,10 @@ def timers(scale):
         producer, late = Producer(server, [b""]), []
         for number in range(0, len(idle), len(idle) // 20):
             idle[number].start()
-            late.append(
-                timed(lambda: (producer.send(b"DPUB t%d 100\n\0\0\0\1x" % number), idle[number].receive())) - 100
-            )
+            started = time.perf_counter()
+            producer.send(b"DPUB t%d 100\n\0\0\0\1x" % number)
+            idle[number].receive()
+            late.append((time.perf_counter() - started) * 1000 - 100)
         load.close([*idle, producer])
         return {"median lateness, ms": statistics.median(late), "worst lateness, ms": max(late)}
 

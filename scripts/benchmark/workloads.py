@@ -138,7 +138,7 @@ def _auth_server():
 def _flags(work, ours, stack):
     flags = list(work.flags)
     if work.transport == "tls":
-        pem = stack.enter_context(tempfile.NamedTemporaryFile(suffix=".pem")).name
+        pem = f"{stack.enter_context(tempfile.TemporaryDirectory())}/server.pem"
         trustme.CA().issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(pem)
         flags += [f"--tls-cert={pem}", f"--tls-key={pem}"]
     if work.auth:

@@ -43,6 +43,12 @@ class Broker:
         self.topics: dict[str, Topic] = {}
         self._erasing: set[Topic] = set()
 
+    def join(self, directory: Directory) -> None:
+        self.directory = directory
+        for topic in self.topics.values():
+            if topic.awaiting_channels:  # it was stopped before the answer came
+                self.nursery.start_soon(self._create_known_channels, topic, directory)
+
     def announce(self, topic: str, channel: str | None, exists: bool) -> None:
         if self.directory:
             self.directory.announce(topic, channel, exists)
@@ -68,6 +74,7 @@ class Broker:
                 if names.is_valid(name) and not names.is_ephemeral(name):
                     topic.channel(name)
             topic.awaiting_channels = False
+            topic.changed()
             topic.advance()
 
     def delete_topic(self, topic: Topic) -> None:

@@ -1,6 +1,5 @@
 """Storing what changed, a few times a second, in one transaction."""
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import trio
@@ -29,20 +28,21 @@ class Checkpoints:
         self._due, self._urgent = Wakeup(), Wakeup()
         self._ended = trio.Event()
         self._lock = trio.Lock()
+        store.volume.ids.on_low = self._due.ring
 
     def include(self, topic: "Topic") -> None:
         self._topics[topic] = None
         self._due.ring()
 
-    def delete(self, keys: Iterable[str]) -> None:
-        self._changes |= dict.fromkeys(keys)
-        self._due.ring()
+    def delete(self, keys: list[str]) -> None:
+        if keys:
+            self._changes |= dict.fromkeys(keys)
+            self._due.ring()
 
     async def reach(self, number: int) -> None:
         """Wait until that checkpoint is on disk, and hurry it along. Raises OSError if it fails."""
         while self._stored < number:
-            attempt = self.next
-            if attempt <= number or not self._lock.locked():
+            if self.next <= number or not self._lock.locked():
                 self._due.ring()
                 self._urgent.ring()
             await self._ended.wait()
@@ -51,8 +51,7 @@ class Checkpoints:
 
     async def run(self) -> None:
         while True:
-            if not self._store.volume.ids.running_low:
-                await self._due.wait()
+            await self._due.wait()
             with trio.move_on_after(_INTERVAL):
                 await self._urgent.wait()
             if not await self.take():

@@ -102,9 +102,9 @@ class Flight:
                 self.heap.add(renewed)
         return [id for id in ids if id not in consumer.in_flight]
 
-    def why_not_held(self, id: int) -> str:
-        owned = any(id in consumer.in_flight for consumer in self.holders())
-        return "client does not own message" if owned else "ID not in flight"
+    def held_by_anyone(self, ids: Sequence[int]) -> set[int]:
+        wanted = set(ids)
+        return set().union(*(consumer.in_flight.keys() & wanted for consumer in self.holders()))
 
     def expire(self, now: float) -> None:
         budget = SLICE

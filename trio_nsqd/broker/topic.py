@@ -54,7 +54,7 @@ class Topic(Queue):
         self.reserved = saved.row.reserved
         self.retention = Retention(self, saved.row)
         self.message_bytes = self.rejected_count = 0
-        self.awaiting_channels = False  # nsqlookupd may know of some, which must not miss the first messages
+        self.awaiting_channels = saved.row.awaiting_channels  # nsqlookupd may know of some: hold the hand-off
         self.dirty = False
         self.channels: dict[str, Channel] = {}
         self._takers = 0
@@ -161,6 +161,7 @@ class Topic(Queue):
             logs=[log.row() for log in self.logs],
             backlog=[lane.row() for lane in self.lanes],
             paused=self.paused,
+            awaiting_channels=self.awaiting_channels,
             settings=self.overrides,
             reserved=list(self.reserved),
             history=list(self.retention.history),

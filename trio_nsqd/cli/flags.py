@@ -90,12 +90,15 @@ def _read_config(path: str) -> dict[str, tuple[str, object]]:
         table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except UnicodeError:
         raise StartupError(f"cannot read --config {path}: it is not UTF-8 text; save it as UTF-8") from None
-    except (OSError, tomllib.TOMLDecodeError) as error:
-        raise StartupError(f"cannot read --config {path}: {getattr(error, 'strerror', error)}") from None
+    except OSError as error:
+        raise StartupError(f"cannot read --config {path}: {error.strerror}") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = 'lines look like key = "text", key = 5 or key = true, with plain spaces and quotes'
+        raise StartupError(f"--config {path} is not valid TOML: {error}; {hint}") from None
     given = {}
     for key, value in table.items():
         if key not in _BY_KEY:
-            if (name := _BY_NAME.get(key.replace("_", "-"))) is not None:
+            if name := _BY_NAME.get(key.lower().replace("_", "-")) or _BY_KEY.get(key.lower()):
                 raise UsageError(f"{path}: unknown key {key}; did you mean {FLAGS[name].key}?")
             raise UsageError(f"{path}: {_unknown('key', key, _BY_KEY)}")
         if isinstance(value, float) and FLAGS[_BY_KEY[key]].kind in (DURATION, PERIOD):

@@ -1,6 +1,7 @@
 """The entry point, and the table of commands."""
 
 import inspect
+import io
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -50,6 +51,8 @@ def root(
 
 def main() -> None:
     arguments = sys.argv[1:]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a message body must not crash an ASCII terminal
     try:
         if arguments and arguments[0] in COMMANDS:
             app.callback()(lambda: None)

@@ -32,6 +32,8 @@ async def _lines(largest: int) -> AsyncGenerator[list[bytes], None]:
         if first and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise ToolError("the input is UTF-16, whose lines cannot be told apart as bytes; convert it to UTF-8")
         text = rest + (data.removeprefix(codecs.BOM_UTF8) if first else data)
+        if not (data or number) and b"\r" in text[:-1]:
+            raise ToolError("the input's lines end in CR alone; convert them to LF or CRLF")
         *lines, rest = (text if data else text + b"\n").replace(b"\r\n", b"\n").split(b"\n")
         if len(rest) > largest + 1:
             lines.append(rest)

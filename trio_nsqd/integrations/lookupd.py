@@ -65,7 +65,7 @@ class _Link:
                 started = trio.current_time()
                 try:
                     await self._converse()
-                except* (_Failure, OSError, trio.BrokenResourceError, msgspec.MsgspecError) as group:
+                except* Exception as group:  # no peer, and no odd address, may take the daemon down
                     if self.connected or str(group.exceptions[0]) != complaint:
                         complaint = str(group.exceptions[0])
                         logger.warning("nsqlookupd %s: %s; will keep trying", self.address, complaint)

@@ -76,13 +76,13 @@ async def push_statsd(options: Options, node_address: str, snapshot: Callable[[]
             lines.append(f"{prefix}{key}:{value}|{'c' if running else 'g'}\n".encode())
         try:
             await _send(options, list(_packets(lines, options.statsd_udp_packet_size)))
-        except OSError as error:
+        except (OSError, ValueError) as error:
             logger.warning("cannot push to statsd at %s: %s", options.statsd_address, error)
 
 
 async def _send(options: Options, packets: list[bytes]) -> None:
     host, port = values.host_and_port(options.statsd_address)
-    family, kind, _, _, address = min(await trio.socket.getaddrinfo(host or None, port, type=socket.SOCK_DGRAM))
+    family, kind, _, _, address = min(await trio.socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM))
     with trio.socket.socket(family, kind) as sock:
         for number, packet in enumerate(packets, 1):
             await sock.sendto(packet, address)

@@ -78,7 +78,9 @@ class Web:
             raise WebError(f"its answer makes no sense: {error}") from None
         except httpx.ConnectError as error:
             raise WebError(f"cannot connect: {error}") from None
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
+        except WebError:
+            raise
+        except Exception as error:  # an odd address from a peer raises more than httpx's own errors
             raise WebError(type(error).__name__) from None
 
     async def _fetch(self, request: "httpx.Request") -> bytes:

@@ -75,6 +75,11 @@ class Database:
             """
         )
 
+    def consolidate(self) -> None:
+        """Move commits into the main file, so that losing the write-ahead log cannot undo an ID reservation."""
+        with suppress(sqlite3.OperationalError):  # on a full disk
+            self._sql.execute("PRAGMA wal_checkpoint")
+
     def _scan(self, order: str) -> Iterator[tuple[str, bytes | None]]:
         query = f"SELECT CAST(key AS BLOB), checksum, CAST(data AS BLOB) FROM state ORDER BY rowid {order}"
         for raw_key, checksum, data in self._sql.execute(query):

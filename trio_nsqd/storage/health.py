@@ -11,6 +11,7 @@ from trio_nsqd.wakeup import Wakeup
 BALLAST = "ballast"
 _BALLAST_SIZE = 2 << 20
 _PROBE = "probe"
+_INTERVAL = 0.5  # longer than anything that failed waits to try again, so that health does not flap
 
 
 class Health:
@@ -26,6 +27,7 @@ class Health:
         self._has_ballast = ballast_size >= _BALLAST_SIZE
         self._shortfall = 0  # the size of a publish that did not fit
         self._fault: str | None = None
+        self._fault_at = 0.0
         self._admitted = 0
         self._look = Wakeup()
 
@@ -53,7 +55,7 @@ class Health:
         fault = f"cannot {doing}: {getattr(error, 'strerror', None) or error}"
         if fault != self._fault:
             logger.error("%s", fault)
-        self._fault = fault
+        self._fault, self._fault_at = fault, trio.current_time()
         return fault
 
     def space_was_freed(self) -> None:
@@ -82,13 +84,14 @@ class Health:
     async def watch(self) -> None:
         was_full = False
         while True:
-            fault, self._admitted = self._fault, 0
+            self._admitted = 0
             try:
                 self.free = await self._disk.run(lambda: self._measure(bool(self._fault))) - self._admitted
             except OSError as error:
                 self._fault = self._fault or self.report("write to the data folder", error)
+                self._fault_at = trio.current_time()
             else:
-                if fault and self._fault is fault:
+                if self._fault and trio.current_time() > self._fault_at + _INTERVAL:
                     logger.info("the disk works again")
                     self._fault = None
             if self.full != was_full:
@@ -99,5 +102,5 @@ class Health:
                     logger.info("the disk has room again; accepting publishes")
             if not self.full:
                 self._shortfall = 0
-            with trio.move_on_after(0.5):
+            with trio.move_on_after(_INTERVAL):
                 await self._look.wait()

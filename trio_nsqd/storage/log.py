@@ -12,7 +12,7 @@ from trio_nsqd.storage.run import Gap, Run
 from trio_nsqd.storage.segment import NEAR, Segment
 from trio_nsqd.storage.volume import Volume
 
-_RETRY = 1.0
+_RETRY = 0.25
 _first = attrgetter("first")
 
 

@@ -77,6 +77,8 @@ def recover(disk: Disk) -> Recovered:
         node, topics, orphans = rows.decode_all(state.read() if state.version or used else {})
         if orphans or (state.version and not node):
             raise DamagedState("rows are missing")
+        if node and any(number >= node.next_topic for number, _ in segments):
+            raise DamagedState("it is older than the logs")
     except (sqlite3.Error, DamagedState, UnicodeError) as error:
         if state:
             state.close()

@@ -54,6 +54,7 @@ class TopicRow:
     logs: list[LogRow]
     backlog: list[SpansRow] = attrs.Factory(lambda: [SpansRow(), SpansRow()])
     paused: bool = False
+    awaiting_channels: bool = False
     settings: Settings = attrs.Factory(dict)
     reserved: list[Reserved] = attrs.Factory(list)
     history: list[tuple[int, int, int]] = attrs.Factory(list)  # wall ms, and where each lane was consumed to

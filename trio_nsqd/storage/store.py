@@ -61,7 +61,7 @@ class Store:
         )
         self._database = found.database
         self.segments = found.segments  # of the saved topics, until their logs are opened
-        self._next_topic = max([node.next_topic, *(number + 1 for number, _ in found.segments)])
+        self._next_topic = node.next_topic
         self._unwritten: dict[str, bytes | None] = {}
 
     def new_topic(self, name: str) -> SavedTopic:
@@ -121,6 +121,7 @@ class Store:
         await disk.run(partial(_remove, disk, leftovers))
         await disk.run(partial(self._with_room, self._database.prepare))
         await self.save({})
+        await disk.run(self._database.consolidate)
         await disk.run(disk.sync_folder)
 
 

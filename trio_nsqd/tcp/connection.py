@@ -157,10 +157,10 @@ class Connection:
                         await acks.wait()
                         await trio.lowlevel.checkpoint_if_cancelled()  # one of them may have failed
                         self._held_up = None
-                    if isinstance(command, Answer):
-                        session.answer(command)
-                    else:
+                    if not isinstance(command, Answer):
                         await self._run_other(command)
+                    elif errors := session.answer(command):
+                        pump.reply(errors)
                 count += 1
                 if count % _COMMANDS_AT_ONCE == 0:
                     await trio.lowlevel.checkpoint()

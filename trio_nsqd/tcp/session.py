@@ -25,6 +25,8 @@ from trio_nsqd.tcp.negotiation import Terms, Upgrades, identify_reply
 if TYPE_CHECKING:
     from trio_nsqd.tcp.connection import Connection
 
+_NOT_OWNED, _NOT_IN_FLIGHT = "client does not own message", "ID not in flight"
+
 
 class State(IntEnum):
     """The numbers are those that nsqd reports."""
@@ -62,7 +64,8 @@ class Session:
             for body in command.bodies:  # each is a command of its own, and the first few may fit
                 self.publish(attrs.evolve(command, bodies=[body], size=len(body), replies=1))
 
-    def answer(self, command: Answer) -> None:
+    def answer(self, command: Answer) -> bytes:
+        """Returns an error frame for each ID that this client does not hold. Those are not fatal."""
         verb = command.verb
         if not self.subscription:
             raise ClientError("E_INVALID", f"cannot {verb} in current state")
@@ -73,10 +76,12 @@ class Session:
             missing = channel.flight.requeue(consumer, command.ids, min(command.delay, self._options.max_req_timeout))
         else:
             missing = channel.flight.touch(consumer, command.ids)
-        if missing or command.foreign_id:
-            reasons = [(frames.format_id(id), channel.flight.why_not_held(id)) for id in missing]
-            for id, reason in reasons or [(command.foreign_id, "ID not in flight")]:
-                self._reply(frames.error(f"E_{verb}_FAILED {verb} {id} failed {reason}"))
+        if not (missing or command.foreign_id):
+            return b""
+        others = channel.flight.held_by_anyone(missing)
+        reasons = [(frames.format_id(id), _NOT_OWNED if id in others else _NOT_IN_FLIGHT) for id in missing]
+        reasons = reasons or [(command.foreign_id, _NOT_IN_FLIGHT)]
+        return b"".join(frames.error(f"E_{verb}_FAILED {verb} {id} failed {reason}") for id, reason in reasons)
 
     def refill(self) -> None:
         """Let the channel use whatever room the commands so far have made."""
