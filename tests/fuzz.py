@@ -13,7 +13,7 @@ from trio_nsqd.storage.disk import MemoryDisk
 from trio_nsqd.storage.run import LATER, Run
 from trio_nsqd.storage.segment import Segment
 
-LIMITS = Limits(message_size=100, body_size=300, defer=10)
+LIMITS = Limits(message_size=100, body_size=300, defer_ms=10_000)
 
 
 def pieces(data, size):

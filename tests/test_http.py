@@ -78,8 +78,8 @@ async def test_a_quiet_connection_is_closed(rig, sent, seconds):
 
 async def test_a_trickled_request_has_one_deadline(rig):
     stream = rig.dial_http()
-    outcomes = [(await raw(stream, b"GET /" if second == 0 else b"x", 1))[1] for second in range(61)]
-    assert outcomes.index(True) in (59, 60)
+    outcomes = [(await raw(stream, b"x" if turn else b"GET /", 7))[1] for turn in range(9)]
+    assert outcomes == [False] * 8 + [True]
 
 
 async def test_a_client_that_never_reads_is_closed(rig):

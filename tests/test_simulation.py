@@ -1,6 +1,7 @@
 """A quick batch of the simulation, and proof that it can fail. `scripts/simulate` is the long run."""
 
 import math
+from contextlib import suppress
 
 import pytest
 import trio
@@ -39,7 +40,9 @@ def segment_deleted_before_its_checkpoint(monkeypatch):
     def hasty(self, changes):
         plans = snapshot(self, changes)
         for segment in (segment for plan in plans for segment, keep in plan.items() if not keep):
-            self.logs[0].volume.disk.files.pop(segment.name, None)
+            with suppress(OSError):
+                self.logs[0].volume.disk.remove(segment.name)
+                self.logs[0].volume.disk.sync_folder()
         return plans
 
     monkeypatch.setattr(Topic, "snapshot", hasty)

@@ -14,6 +14,7 @@ from trio_nsqd.broker.clock import now_ms
 from trio_nsqd.broker.consumer import Consumer
 from trio_nsqd.broker.flight import Flight
 from trio_nsqd.broker.latency import LatencyWindow, summarise
+from trio_nsqd.broker.mailbox import CAPACITY
 from trio_nsqd.broker.queue import SLICE, Queue
 from trio_nsqd.broker.settings import ChannelSettings, resolve
 from trio_nsqd.broker.statistics import ChannelStatistics
@@ -118,7 +119,7 @@ class Channel(Queue):
 
     def review(self, consumer: Consumer) -> None:
         """Put a consumer in line or take it out, after any change to its room."""
-        if consumer.ready_count > len(consumer.in_flight) and not consumer.mailbox.full:
+        if consumer.ready_count > len(consumer.in_flight) and consumer.mailbox.size < CAPACITY:
             self._ready[consumer.nearness][consumer] = None
         else:
             self._ready[consumer.nearness].pop(consumer, None)

@@ -18,10 +18,6 @@ class Mailbox:
         self.size = 0  # of all that is waiting or being sent
         self._items = 0
 
-    @property
-    def full(self) -> bool:
-        return self.size >= CAPACITY
-
     def put(self, item: Lease | bytes, size: int) -> None:
         self.size += size
         self._items += 1

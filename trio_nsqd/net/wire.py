@@ -2,6 +2,7 @@
 
 import logging
 import ssl
+from collections.abc import Awaitable
 from contextlib import suppress
 
 import trio
@@ -80,8 +81,12 @@ class Wire:
             layer.feed(below)
         return data
 
-    async def receive(self) -> bytes:
+    def receive(self) -> Awaitable[bytes]:
         """Empty at the end of the stream."""
+        # Not itself async, since each coroutine between a task and its socket slows every wake-up.
+        return self._socket.receive_some() if self._socket and not self._layers else self._receive_decoded()
+
+    async def _receive_decoded(self) -> bytes:
         if not self._layers:
             return bytes(await self.stream.receive_some(RECEIVE_SIZE))
         if self._decoded_since_yield > RECEIVE_SIZE:  # a little input can expand for a long time

@@ -1,10 +1,12 @@
 """Bytes in, commands out."""
 
+import io
 import re
 import struct
 from binascii import unhexlify
 from collections.abc import Callable
 from functools import lru_cache, partial
+from itertools import repeat
 
 import attrs
 
@@ -27,7 +29,7 @@ _LARGE = 4096  # from this size on, a view of a body is cheaper than a copy
 class Limits:
     message_size: int
     body_size: int
-    defer: float
+    defer_ms: int
 
 
 def parse_name(verb: str, kind: str, param: bytes) -> str:
@@ -87,6 +89,25 @@ def _check_size(verb: str, part: str, size: int, limit: int) -> None:
         raise ClientError(f"E_BAD_{part.upper()}", f"{verb} {problem}")
 
 
+def _sized_bodies(data: bytes, start: int, most: int) -> tuple[list[bytes], int]:
+    """Up to `most` bodies, each behind its size, and where they end. Stops at one that is empty or cut short.
+
+    Reading a size and then that much repeats inside C. Checks can wait, since the worst that a wrong
+    size does is to reach the end of the data, where every read is empty.
+    """
+    stream = io.BytesIO(data)
+    stream.seek(start)
+    size_fields = map(stream.read, repeat(4, min(most, (len(data) - start) // 5)))
+    bodies = list(map(stream.read, map(int.from_bytes, size_fields)))
+    end = stream.tell()
+    if not all(bodies):
+        del bodies[bodies.index(b"") :]
+        end = start + 4 * len(bodies) + sum(map(len, bodies))
+    if bodies and _read_size(data, end - len(bodies[-1]) - 4)[0] != len(bodies[-1]):
+        end -= 4 + len(bodies.pop())
+    return bodies, end
+
+
 class MultiBody:
     """The inside of an MPUB, read as it arrives.
 
@@ -108,22 +129,18 @@ class MultiBody:
 
     def read(self, data: bytes, start: int) -> int:
         """Take every whole message from `start` on, and return where they end."""
-        keep, largest, available = self.bodies.append, self._limits.message_size, len(data)
-        before, at, self.need = len(self.bodies), start, 0
-        try:
-            for _ in range(self.missing):
-                (size,) = _read_size(data, at)
-                end = at + 4 + size
-                if not 0 < size <= largest or end > available:
-                    _check_size("MPUB", "message", size, largest)
-                    self.need = 4 + size
-                    break
-                keep(data[at + 4 : end])
-                at = end
-        except struct.error:
-            self.need = 4
-        self.missing -= len(self.bodies) - before
+        bodies, at = _sized_bodies(data, start, self.missing)
+        largest = self._limits.message_size
+        if at - start > largest:
+            _check_size("MPUB", "message", max(map(len, bodies)), largest)
+        self.bodies += bodies
+        self.missing -= len(bodies)
         self._length += at - start
+        self.need = 4 if self.missing else 0
+        if self.missing and at + 4 <= len(data):
+            (size,) = _read_size(data, at)
+            _check_size("MPUB", "message", size, largest)
+            self.need += size
         _check_size("MPUB", "body", self._length + self.need, self._limits.body_size)
         return at
 
@@ -138,6 +155,7 @@ class Parser:
         self._arrivals: list[bytes] = []  # joined only once they complete something, so time stays linear
         self._lacking = 0
         self._resume: Callable[[], Publish | Answer | Command | None] | None = self._magic
+        self._remember(b"MPUB -\n", "MPUB", "-", 0)
 
     @property
     def greeted(self) -> bool:
@@ -147,16 +165,18 @@ class Parser:
     def mid_command(self) -> bool:
         return bool(self._resume or self._arrivals or self._at < len(self._data))
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: bytes) -> bool:
+        """Returns whether `data` begins a command, as against carrying one on."""
         if not self._arrivals and self._at == len(self._data):
             self._data, self._at, self._lacking = data, 0, 0
-            return
+            return not self._resume
         self._arrivals.append(data)
         self._lacking -= len(data)
         if self._lacking <= 0:
             self._data = b"".join([memoryview(self._data)[self._at :], *self._arrivals])
             self._at = 0
             self._arrivals.clear()
+        return False
 
     def take_unread(self) -> bytes:
         """Hand back what follows the last command, as an upgrade of the stream requires."""
@@ -173,6 +193,8 @@ class Parser:
             return None
         if self._resume:
             return self._resume()
+        if data.startswith(self._last_line, at):
+            return self._publish(at)
         if run := _FINS(data, at):
             self._at = run.end()
             return Answer("FIN", _ids(run[0]))
@@ -185,8 +207,8 @@ class Parser:
         if line.startswith(_PUBLISHES):
             publish = _recall_publish_line(line) if len(line) < 100 else _parse_publish_line(line)
             if publish:
-                verb, topic, delay = publish
-                return self._mpub(topic, end) if verb == "MPUB" else self._pubs(line, verb, topic, delay)
+                self._remember(line, *publish)
+                return self._publish(at)
         if run := _REQS(data, at):
             self._at = run.end()
             return Answer("REQ", _ids(run[0].replace(run[1], b"")), int(run[1]) / 1000)
@@ -204,11 +226,20 @@ class Parser:
         self._at, self._resume = len(MAGIC), None
         return self.next()
 
-    def _pubs(self, line: bytes, verb: str, topic: str, delay: int) -> Publish | None:
-        """Every whole PUB or DPUB in a row that starts with this very line."""
-        if delay and delay > (longest := round(self._limits.defer * 1000)):
+    def _remember(self, line: bytes, verb: str, topic: str, delay: int) -> None:
+        """A publisher tends to repeat its line, which then needs no parsing."""
+        if delay > (longest := self._limits.defer_ms):
             raise ClientError("E_INVALID", f"DPUB timeout {delay} out of range 0-{longest}")
-        data, at, largest = self._data, self._at, self._limits.message_size
+        self._last_line = line
+        self._publish = (
+            partial(self._mpub, len(line), topic)
+            if verb == "MPUB"
+            else partial(self._pubs, line, verb, topic, delay / 1000)
+        )
+
+    def _pubs(self, line: bytes, verb: str, topic: str, delay: float, at: int) -> Publish | None:
+        """Every whole PUB or DPUB in a row that starts with this very line."""
+        data, largest = self._data, self._limits.message_size
         head, available = len(line) + 4, len(data)
         bodies: list[Bytes] = []
         size = 0
@@ -221,13 +252,14 @@ class Parser:
             at = end
         if count := len(bodies):
             size, self._at = at - self._at - head * count, at
-            return Publish(verb, topic, delay / 1000, bodies, size, count)
+            return Publish(verb, topic, delay, bodies, size, count)
         if self._has(start):
             _check_size(verb, "message", size, largest)
             self._has(start + size)
         return None
 
-    def _mpub(self, topic: str, at: int) -> Publish | None:
+    def _mpub(self, line_length: int, topic: str, at: int) -> Publish | None:
+        at += line_length
         if not self._has(at + 4):
             return None
         _check_size("MPUB", "body", _read_size(self._data, at)[0], self._limits.body_size)

@@ -15,6 +15,7 @@ from trio_nsqd.protocol.frames import ATTEMPTS_AT, HEAD_SIZE, ID_AT, TIMESTAMP_A
 LATER = 1 << 60
 LANES = (0, LATER)
 
+_SUMS_BEFORE_A_TABLE = 8  # most runs go out in one or two slices, for which a table of offsets does not pay
 _read_timestamp = struct.Struct(">q").unpack_from
 
 
@@ -34,15 +35,21 @@ class Run:
     dues: Sequence[int]  # wall-clock ms of each message, in the deferred lane only
     data: Bytes
     _offsets: Sequence[int] = attrs.field(init=False, default=())
+    _sums: int = attrs.field(init=False, default=0)
     _timestamps: Sequence[int] = attrs.field(init=False, default=())
 
     def _all_offsets(self) -> Sequence[int]:
-        """Not made until needed: a run that goes out whole never needs them."""
         self._offsets = array("I", list(accumulate(map(HEAD_SIZE.__add__, self.sizes), initial=0)))
         return self._offsets
 
     def offset(self, position: int) -> int:
-        return (self._offsets or self._all_offsets())[position - self.first]
+        index = position - self.first
+        if self._offsets:
+            return self._offsets[index]
+        self._sums += 1
+        if self._sums > _SUMS_BEFORE_A_TABLE:
+            return self._all_offsets()[index]
+        return sum(self.sizes[:index]) + HEAD_SIZE * index
 
     def bytes_to(self, position: int) -> int:
         """The size of this run's bodies ahead of `position`."""
@@ -51,8 +58,7 @@ class Run:
     def frames(self, start: int, end: int) -> Bytes:
         if start == self.first and end == self.end:
             return self.data
-        offsets = self._offsets or self._all_offsets()
-        return memoryview(self.data)[offsets[start - self.first] : offsets[end - self.first]]
+        return memoryview(self.data)[self.offset(start) : self.offset(end)]
 
     def gather(self, positions: Iterable[int], attempts: int) -> bytes:
         """The frames at any `positions`, with that attempt count in place of 1."""

@@ -47,7 +47,7 @@ class Connection:
         self.wire = Wire(stream)
         self.pump = Pump(self.wire)
         self.acks = Acks(self.pump, self._fail)
-        self._parser = Parser(Limits(options.max_msg_size, options.max_body_size, options.longest_defer))
+        self._parser = Parser(Limits(options.max_msg_size, options.max_body_size, round(options.longest_defer * 1000)))
         self._session = Session(self)
         self.pump.on_room = self._session.refill
         self._reading = trio.CancelScope()
@@ -56,7 +56,6 @@ class Connection:
         self._heard = trio.current_time()  # the last whole command; infinite while we are not reading
         self._last_heartbeat = self._heard
         self._unreadable = False  # what follows a bad command means nothing
-        self._partial = False
         self._handshaking = False
         self._retime = Wakeup()
 
@@ -139,7 +138,7 @@ class Connection:
         parser, session, acks, pump = self._parser, self._session, self.acks, self.pump
         volume = self.node.broker.store.volume
         while data := await self.wire.receive():
-            parser.feed(data)
+            begins = parser.feed(data)
             count = 0
             while command := parser.next():
                 self._heard = math.inf
@@ -168,9 +167,8 @@ class Connection:
             session.refill()
             if pump.unsent_replies and pump.congested:
                 await pump.flush()
-            if count or not self._partial:  # a command that trickles in has one deadline, from its first byte
+            if count or begins:  # a command that trickles in has one deadline, from its first byte
                 self._heard = trio.current_time()
-            self._partial = parser.mid_command
 
     async def _run_other(self, command: Command) -> None:
         # Clients read the replies to these blindly, so no heartbeat may come between.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import trio
 
-from trio_nsqd.broker.mailbox import Mailbox
+from trio_nsqd.broker.mailbox import CAPACITY, Mailbox
 from trio_nsqd.net.wire import Wire
 from trio_nsqd.wakeup import Wakeup
 
@@ -46,7 +46,7 @@ class Pump:
             del chunks  # or an idle connection would pin them
             self.sending_since = math.inf
             self.unsent_replies -= replies
-            was_full = mailbox.full
+            was_full = mailbox.size >= CAPACITY
             mailbox.size -= size
             self._progress.ring()
             if was_full and self.on_room:
