@@ -1,0 +1,68 @@
+"""The docs' examples run, and the names in them exist."""
+
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from trio_nsqd.cli.flags import load_arguments
+from trio_nsqd.cli.main import COMMANDS
+from trio_nsqd.http.routes import ROUTES
+from trio_nsqd.options import FLAGS
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if blocks(text, "console")])
+def test_examples(page, spawn, tmp_path):
+    """Each `$` line runs against a daemon, in order. `...` in its output stands for anything."""
+    daemon = spawn()
+    text = PAGES[page].replace("127.0.0.1:4150", daemon.tcp).replace("127.0.0.1:4151", daemon.http)
+    env = os.environ | {"TRIO_NSQD_NSQD_TCP_ADDRESS": daemon.tcp, "TRIO_NSQD_NSQD_HTTP_ADDRESS": daemon.http}
+    env |= {"PATH": f"{Path(sys.executable).parent}:{env['PATH']}", "no_proxy": "127.0.0.1"}
+    for source in blocks(text, "python"):
+        (tmp_path / source.split()[1]).write_text(source)
+    for example in re.split(r"^\$ ", "".join(blocks(text, "console")), flags=re.MULTILINE)[1:]:
+        command, _, expected = example.partition("\n")
+        shell = ["bash", "-o", "pipefail", "-c", command]
+        done = subprocess.run(shell, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=60)
+        assert done.returncode == 0, done
+        assert re.fullmatch(".*".join(map(re.escape, expected.strip().split("..."))), done.stdout.strip()), done
+
+
+def test_the_config_example_loads(tmp_path):
+    (source,) = blocks(PAGES["configuration.md"], "toml")
+    (tmp_path / "nsqd.cfg").write_text(source)
+    assert load_arguments([f"--config={tmp_path}/nsqd.cfg"]).max_attempts == tomllib.loads(source)["max_attempts"]
+
+
+def test_the_alerts_use_real_metrics(spawn):
+    metrics = spawn().ok("GET /metrics").decode()
+    assert all(name in metrics for name in re.findall(r"\bnsqd_\w+", PAGES["operating.md"]))
+
+
+def test_links_lead_somewhere():
+    for page, text in PAGES.items():
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = (ROOT / ("" if page == "README.md" else "docs")) / (path or page)
+            assert target.exists(), (page, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (page, anchor)
+
+
+def test_the_references_are_complete():
+    assert all(f"`{method} {path}" in PAGES["http.md"] for method, path in ROUTES if "." not in path)
+    assert all(f"| `{command}" in PAGES["tools.md"] for command in COMMANDS)
+    assert all(f"--{flag.name}`" in PAGES["differences.md"] for flag in FLAGS.values() if "No effect" in flag.help)
+    for path in [*(ROOT / "trio_nsqd").glob("[a-z]*"), *(ROOT / "scripts").iterdir()]:
+        assert path.name in PAGES["architecture.md"] or path.name in ("py.typed", "benchmark"), path
