@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import socket
 
 import pytest
@@ -10,7 +11,9 @@ import trio.testing
 
 from trio_nsqd.http.guard import Access
 from trio_nsqd.http.routes import ROUTES
+from trio_nsqd.integrations.web import Web, redact
 from trio_nsqd.net.listeners import Peer
+from trio_nsqd.protocol.json import decode_like_go
 
 from . import wire
 from .auth_server import grant
@@ -105,6 +108,34 @@ async def test_a_revoked_grant_ends_at_its_ttl(idle_rig, auth_server):
     skip_ahead(10)
     assert (await ask(consumer, b"")).code == (await ask(producer, wire.pub("t", b"x"))).code == "E_UNAUTHORIZED"
     assert (await rig.http("POST /mpub?topic=t", b"x", bearer)).status == 403
+
+
+async def test_an_outage_refuses_new_commands_but_keeps_subscribers(idle_rig, auth_server):
+    auth_server.answers["s3cret"] = grant(ttl=10)
+    rig = await idle_rig.start(auth_http_addresses=auth_server.address)
+    producer, consumer = await logged_in(rig), await logged_in(rig)
+    assert await ask(consumer, b"SUB t c\n") == "OK"
+    auth_server.server_close()
+    skip_ahead(10)
+    assert (await ask(producer, wire.pub("t", b"x"))).code == "E_AUTH_FAILED"
+    assert await ask(consumer, b"CLS\n") == "CLOSE_WAIT"
+
+
+async def test_a_crowd_is_not_timed_out_by_our_own_queue_nor_held_up_by_a_hung_server(idle_rig, monkeypatch):
+    async def answer(self, url, kind, post):
+        await trio.sleep(math.inf if "hung" in url else 1)
+        return decode_like_go(json.dumps(grant()).encode(), kind)
+
+    monkeypatch.setattr(Web, "_ask", answer)
+    rig = await idle_rig.start(auth_http_addresses=["hung.test:1", "slow.test:1"])
+    crowd = [await rig.connect(b"  V2AUTH\n" + wire.sized(b"s3cret")) for _ in range(300)]
+    await trio.sleep(12)
+    assert all("permission_count" in client.replies[0] for client in crowd)
+
+
+@pytest.mark.parametrize("address", ["u:hidden@a:1", "https://u:hidden@a:1", "http://a:1?key=hidden"])
+def test_no_password_is_shown(address):
+    assert redact(address).endswith("a:1") and "hidden" not in redact(address)
 
 
 async def test_with_auth_on_http_is_no_back_door(idle_rig, auth_server):

@@ -116,7 +116,8 @@ async def test_a_client_that_has_finished_sending_gets_its_replies(rig):
         (b'{"snappy": 1}', "E_BAD_BODY"),
         (b'{"x": NaN}', "E_BAD_BODY"),
         (b"{} junk", "E_BAD_BODY"),
-        pytest.param(b'{"x":' + b"[" * 200_000, "E_BAD_BODY", id="deep"),
+        pytest.param(b'{"x":' + b"[" * 60_000, "E_BAD_BODY", id="deep"),
+        pytest.param(b"{}" + b" " * 70_000, "E_BAD_BODY", id="large"),
         pytest.param(b'{"hostname": "%b"}' % (b"x" * 2000), "E_BAD_BODY", id="long"),
     ],
 )

@@ -40,6 +40,7 @@ CHUNKED = b"POST /pub?topic=t HTTP/1.1\r\n%bTransfer-Encoding: chunked\r\n\r\n1\
         (post(b"java", H2C) + post(b"next"), [200, 200], False, b"java next"),
         (CHUNKED % b"" + CHUNKED % H2C, [200, 200], False, b"ab ab"),
         (post(target=b"http://example.test/pub?topic=t"), [200], False, b"x"),
+        (post().replace(b"\r\n", b"\n"), [200], False, b"x"),
         (post() + b"junk\r\n", [200, 400], True, b"x"),
         (b"  V2IDENTIFY\n", [400], True, b""),
         (b"CONNECT a:1 HTTP/1.1\r\n\r\n", [405], True, b""),
@@ -179,7 +180,7 @@ async def test_draining_refuses_publishes_and_says_what_is_left(rig):
     consumer = await rig.consumer()
     await rig.publish([b"a", b"b"])
     assert await rig.ok("PUT /config/drain") == b"true"
-    assert (await rig.http("POST /pub?topic=t", b"x")).status == 503
+    assert (await rig.http("POST /pub?topic=new", b"x")).status == 503 and "new" not in await rig.topics()
     assert [error.code for error in await (await rig.connect()).say(wire.pub("t", b"x"))] == ["E_PUB_FAILED"]
     await consumer.say(wire.fin(consumer.take()[:1]))
     info = await rig.ok("GET /info")

@@ -124,6 +124,12 @@ def test_a_kill_at_any_point_of_an_import_loses_and_doubles_nothing(sample, tmp_
         assert files(folder / ORIGINALS) == files(sample) and len(list((folder / SUBFOLDER).glob("*.log"))) == 2
 
 
+def test_a_start_that_fails_leaves_nsqds_files_in_place(sample):
+    before = files(sample)
+    assert run(*ANY_PORT, f"--data-path={sample}", "--tls-cert=/mistyped")[0] == 1
+    assert files(sample) == before
+
+
 def test_new_queues_beside_a_finished_import_are_refused(sample, spawn):
     spawn().stop()
     (sample / "nsqd.dat").write_text('{"topics": []}')

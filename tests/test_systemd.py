@@ -81,6 +81,13 @@ def test_it_warns_of_paths_that_the_sandbox_cannot_read(tmp_path):
     (tmp_path / "nsqd.cfg").touch()
     os.chmod(tmp_path, 0o700)
     assert f"cannot read {tmp_path}/nsqd.cfg" in run("systemd", "--", f"--config={tmp_path}/nsqd.cfg")[2]
+    assert "cannot see /home/queue" in run("systemd", "--", "--data-path=/home/queue")[2]
+
+
+def test_a_unit_has_only_what_was_asked_for():
+    assert b"/srv" not in run("systemd", env=os.environ | {"TRIO_NSQD_DATA_PATH": "/srv"})[1]
+    assert run("systemd", "--template", "--", "--data-path=/srv")[0] == 2
+    assert b"ListenStream=127.0.0.1:1\n" in run("systemd", "--socket=tcp", "--", "--tcp-address=localhost:1")[1]
 
 
 @pytest.mark.parametrize(

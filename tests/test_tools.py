@@ -5,12 +5,13 @@ import os
 import pty
 import signal
 import subprocess
+import time
 from contextlib import suppress
 
 import pytest
 
 from . import wire
-from .process import COMMAND, run
+from .process import COMMAND, eventually, run
 
 
 @pytest.fixture
@@ -57,6 +58,9 @@ def test_pub_fails_unless_all_were_acknowledged(daemon):
 
 def test_a_wrong_address_is_explained(daemon):
     assert "is it the HTTP port?" in run("pub", "t", "x", f"--nsqd-tcp-address={daemon.http}")[2]
+    assert run("pub", "t", "x", f"--nsqd-tcp-address=:{daemon.tcp.split(':')[1]}")[0] == 0
+    assert run("pub", "t", "x", "--nsqd-tcp-address=a..b:1")[0] == 1
+    assert run("pub", "t", "x", "--tls-key=alone", *daemon.tool_flags)[0] == 2
     daemon.kill()
     for arguments, flag in [(("tail", "t"), "--nsqd-tcp-address"), (("stat",), "--nsqd-http-address")]:
         status, _, error = run(*arguments, *daemon.tool_flags)
@@ -84,6 +88,17 @@ def test_tail_ends_cleanly_on_a_signal_or_a_closed_pipe(daemon):
             assert process.wait(10) == 0
         assert daemon.channel()["finish_count"] == printed
     assert wire.bodies(daemon.drain()) == [b"not printed"]
+
+
+def test_tail_prints_each_once_to_a_slow_reader(spawn):
+    daemon, bodies = spawn("--msg-timeout=200ms"), wire.numbered(1000, 200)
+    daemon.publish(bodies)
+    command = [*COMMAND, "tail", "t", "--channel=c", "-n1000", *daemon.tool_flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        eventually(lambda: daemon.topic()["channels"] and daemon.channel()["finish_count"])
+        time.sleep(0.7)
+        assert process.stdout.read().split() == bodies
+    assert (process.returncode, daemon.channel()["finish_count"], daemon.channel()["timeout_count"]) == (0, 1000, 0)
 
 
 def test_on_a_terminal(daemon, tmp_path):

@@ -1,5 +1,6 @@
 """The root nursery: start, supervise, stop."""
 
+import itertools
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
@@ -13,8 +14,9 @@ from trio_nsqd.broker.broker import open_broker
 from trio_nsqd.http.server import serve_http
 from trio_nsqd.integrations.statsd import push_statsd
 from trio_nsqd.integrations.web import MOST_CONNECTIONS, Web
-from trio_nsqd.logs import logger
+from trio_nsqd.logs import logger, set_level
 from trio_nsqd.net.listeners import Acceptor, Handler, address_of, listen
+from trio_nsqd.net.tls import check_tls_files
 from trio_nsqd.node import Node
 from trio_nsqd.options import Options, StartupError
 from trio_nsqd.storage.disk import Disk
@@ -26,8 +28,8 @@ from trio_nsqd.version import VERSION
 
 __all__ = ["Daemon", "Options", "StartupError", "open_daemon", "open_node"]
 
-_OTHER_DESCRIPTORS = 24 + MOST_CONNECTIONS  # standard streams, Trio, SQLite, listeners, nsqlookupd
-_DRAIN_POLL = 0.25
+_OTHER_DESCRIPTORS = 16 + MOST_CONNECTIONS  # standard streams, Trio, SQLite, listeners, nsqlookupd
+_DRAIN_POLL, _DRAIN_POLLS_PER_LINE = 0.25, 60
 
 Listeners = Mapping[str, Sequence[socket.socket]]
 
@@ -57,11 +59,14 @@ class Daemon:
     async def wait_drained(self, report: Callable[[int], None] = lambda unfinished: None) -> None:
         """Return once a drain has been asked for, by any means, and nothing is unfinished."""
         await self._node.drain_requested.wait()
-        while True:
+        for turn in itertools.count():
             await trio.sleep(_DRAIN_POLL)  # also time for the reply to whoever asked
             if not (left := self._node.broker.unfinished()):
                 return
-            report(left)
+            report(left.total())
+            if turn % _DRAIN_POLLS_PER_LINE == 0:
+                largest = ", ".join(f"{count} in {label}" for label, count in left.most_common(5))
+                logger.info("draining: waiting for %d messages: %s", left.total(), largest)
 
 
 @contextmanager
@@ -136,6 +141,9 @@ async def open_daemon(
     `progress` hears how a long start is going, perhaps on another thread. Raises StartupError.
     """
     logger.info("trio-nsqd %s, node %d, --ack=%s", VERSION, options.node_id, options.ack)
+    if options.log_level != "info":  # else the logger's level is the program's business
+        set_level(options.log_level)
+    check_tls_files(options)  # a start that is going to fail must not import nsqd's data first
     with ungrouped():
         async with AsyncExitStack() as stack:
             folder = stack.enter_context(open_folder(options.data_path))

@@ -1,5 +1,6 @@
 """All of a node's topics."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Protocol
@@ -11,11 +12,13 @@ from trio_nsqd.broker.clock import WallClock
 from trio_nsqd.broker.queue import Queue
 from trio_nsqd.broker.scanner import Scanner, supervise
 from trio_nsqd.broker.statistics import DROP_CAUSES, TopicStatistics
-from trio_nsqd.broker.topic import Topic
+from trio_nsqd.broker.topic import Refused, Topic
 from trio_nsqd.logs import logger
 from trio_nsqd.options import Options
 from trio_nsqd.protocol import names
+from trio_nsqd.protocol.frames import Bytes
 from trio_nsqd.storage import rows
+from trio_nsqd.storage.committer import Commit
 from trio_nsqd.storage.store import Store
 
 
@@ -67,6 +70,16 @@ class Broker:
                 self.nursery.start_soon(self._create_known_channels, topic, self.directory)
         return self.topics[name]
 
+    def publish(self, name: str, bodies: list[Bytes], size: int, delay: float) -> Commit:
+        """Stage `bodies`, all or none. Their OK is due when the result is done, unless it has an error."""
+        if self.draining:
+            raise Refused("DRAINING", "this node is draining")
+        return (self.topics.get(name) or self.topic(name)).publish(bodies, size, delay)
+
+    def count_refusal(self, name: str, messages: int) -> None:
+        if topic := self.topics.get(name):
+            topic.rejected_count += messages
+
     async def _create_known_channels(self, topic: Topic, directory: Directory) -> None:
         known = await directory.channels_of(topic.name)
         if not topic.deleted:
@@ -111,15 +124,16 @@ class Broker:
         """Wait until every change so far is on disk. Raises OSError."""
         await self.checkpoints.reach(self.checkpoints.next)
 
-    def unfinished(self) -> int:
-        """What a drain waits for: all that a consumer could still be given, or has yet to answer."""
-        total = 0
+    def unfinished(self) -> Counter[str]:
+        """What a drain waits for, by queue: all that a consumer could still be given, or has yet to answer."""
+        counts: Counter[str] = Counter()
         for topic in self.topics.values():
-            total += 0 if topic.ephemeral else topic.depth
-            total += sum(committer.pending_bytes > 0 for committer in topic.committers)
-            channels = (channel for channel in topic.channels.values() if not channel.watching)
-            total += sum(channel.depth + channel.deferred_count + channel.flight.count for channel in channels)
-        return total
+            writing = any(committer.pending_bytes for committer in topic.committers)
+            counts[topic.label] = writing + (0 if topic.ephemeral else topic.depth)
+            for channel in topic.channels.values():
+                if not channel.watching:
+                    counts[channel.label] = channel.depth + channel.deferred_count + channel.flight.count
+        return +counts
 
     def statistics(self, topic: str = "", channel: str = "", include_clients: bool = True) -> list[TopicStatistics]:
         """By name. With `channel`, only the topics that have it."""

@@ -85,10 +85,7 @@ class Topic(Queue):
     def flowing(self) -> bool:
         return self._takers > 0 and not self.paused and not self.awaiting_channels
 
-    def publish(self, bodies: list[Bytes], size: int, delay: float = 0.0) -> Commit:
-        """Stage `bodies`, all or none. Their OK is due when the result is done, unless it has an error."""
-        if self.broker.draining:
-            raise Refused("DRAINING", "this node is draining")
+    def publish(self, bodies: list[Bytes], size: int, delay: float) -> Commit:
         if self.settings.max_bytes:
             self._check_cap(bodies, size)
         health = self.logs[0].volume.health
@@ -97,15 +94,15 @@ class Topic(Queue):
         return self.committers[delay > 0].stage(bodies, size, delay)
 
     def _check_cap(self, bodies: list[Bytes], size: int) -> None:
-        cap = self.settings.max_bytes
+        cap, used = self.settings.max_bytes, 0
         if self.drops_oldest:
             size = max(map(len, bodies))  # one that could never be kept is not worth an OK
         else:
             takers = (channel for channel in self.channels.values() if not channel.watching)
-            size += max((channel.waiting_bytes + channel.flight.bytes for channel in takers), default=0)
-            size += self.waiting_bytes + sum(committer.pending_bytes for committer in self.committers)
-        if size > cap:
-            raise Refused("TOPIC_FULL", f"topic {self.name} would exceed its max_bytes of {cap}")
+            used = max((channel.waiting_bytes + channel.flight.bytes for channel in takers), default=0)
+            used += self.waiting_bytes + sum(committer.pending_bytes for committer in self.committers)
+        if used + size > cap:
+            raise Refused("TOPIC_FULL", f"{size} more bytes would take topic {self.name} past its max_bytes of {cap}")
 
     def _committed(self, lane: int, start: int, end: int, size: int) -> None:
         self.message_count += end - start

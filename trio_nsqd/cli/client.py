@@ -54,6 +54,8 @@ class Target:
     ] = attrs.field(default=None, repr=False)
 
     def tls_context(self) -> ssl.SSLContext | None:
+        if self.tls_key and not self.tls_cert:
+            raise UsageError("--tls-key needs --tls-cert")
         if not (self.tls or self.tls_root_ca_file or self.tls_cert):
             return None
         try:
@@ -105,6 +107,8 @@ class Connection:
 
     def __init__(self, wire: Wire) -> None:
         self.features: dict[str, Any] = {}
+        self.identity: dict[str, object] = {}
+        self.late_fins = 0  # each for a message that timed out, and will come again
         self._wire = wire
         self._data = bytearray()
         self._sending = trio.StrictFIFOLock()
@@ -154,7 +158,9 @@ class Connection:
                 responses.append(data[at + 8 : end])
             elif responses or messages:
                 break  # they came before the error, so they count
-            elif not data.startswith(b"E_FIN_FAILED", at + 8):  # it timed out, and will come again
+            elif data.startswith(b"E_FIN_FAILED", at + 8):
+                self.late_fins += 1
+            else:
                 raise ToolError(f"the daemon said: {data[at + 8 : end].decode(errors='replace')}")
             at = end
         del self._data[:at]
@@ -166,7 +172,8 @@ class Connection:
 
 
 async def _dial(address: str) -> socket.socket:
-    if parts := checked("address", address, values.split_address):
+    if checked("address", address, values.split_address):
+        parts = values.host_and_port(address)
         return await trio.to_thread.run_sync(socket.create_connection, parts, _TIMEOUT, abandon_on_cancel=True)
     sock = socket.socket(socket.AF_UNIX)
     sock.connect(address)
@@ -178,13 +185,15 @@ async def connect(target: Target, **identify: object) -> AsyncIterator[Connectio
     address, context = target.nsqd_tcp_address, target.tls_context()
     try:
         stream = SocketStream(await _dial(address))
-    except OSError as error:
-        raise ToolError(f"cannot connect to {address} (--nsqd-tcp-address): {error.strerror or error}") from None
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ToolError(f"cannot connect to {address} (--nsqd-tcp-address): {reason}") from None
     async with stream:
         wire = Wire(stream)
         connection = Connection(wire)
         hostname = socket.gethostname()
         identify |= {"client_id": hostname, "hostname": hostname, "user_agent": f"trio-nsqd/{VERSION}"}
+        connection.identity = dict(identify)
         identify |= {"feature_negotiation": True, "tls_v1": bool(context)}
         try:
             with trio.fail_after(_TIMEOUT):
@@ -193,7 +202,7 @@ async def connect(target: Target, **identify: object) -> AsyncIterator[Connectio
                 if context and not features["tls_v1"]:
                     raise ToolError(f"{address} does not offer TLS")
                 if context:
-                    await wire.start_tls(context, (values.split_address(address) or ("localhost",))[0])
+                    await wire.start_tls(context, (values.split_address(address) or ("",))[0] or "localhost")
                     await connection.receive()
                 if features["auth_required"] and not target.auth_secret:
                     raise ToolError(f"{address} needs a secret: set --auth-secret or {variable('auth-secret')}")
@@ -213,7 +222,7 @@ async def call(target: Target, method: str, path: str, **query: object) -> Any:
         url, path_of_socket = address.rstrip("/"), None
     else:
         path_of_socket = None if checked("address", address, values.split_address) else address
-        url = f"{'https' if context else 'http'}://{'localhost' if path_of_socket else address}"
+        url = f"{'https' if context else 'http'}://{'localhost' if path_of_socket else values.remote_address(address)}"
     # Loading the system's authorities takes longer than the request, so plain HTTP gets an empty context.
     verify = context or url.startswith("https:") or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     transport = httpx.AsyncHTTPTransport(verify, uds=path_of_socket)
@@ -222,7 +231,7 @@ async def call(target: Target, method: str, path: str, **query: object) -> Any:
         async with httpx.AsyncClient(transport=transport, trust_env=False, timeout=6 * _TIMEOUT) as client:
             response = await client.request(method, url + path, params=params)
         answer = msgspec.json.decode(response.content or b"{}")
-    except (httpx.HTTPError, httpx.InvalidURL, msgspec.MsgspecError) as error:
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, msgspec.MsgspecError) as error:
         cause = str(error) or type(error).__name__
         raise ToolError(f"no answer from {url} (--nsqd-http-address): {cause}") from None
     if "https_port" in answer:

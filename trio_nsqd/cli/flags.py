@@ -107,13 +107,13 @@ def _read_config(path: str) -> dict[str, tuple[str, object]]:
     return given
 
 
-def load(flags: Mapping[str, object], config: str | None) -> Options:
+def load(flags: Mapping[str, object], config: str | None, environ: Mapping[str, str] = os.environ) -> Options:
     """A flag beats a variable, which beats the config file. Raises UsageError or StartupError."""
-    config = config or os.environ.get(variable("config"))
+    config = config or environ.get(variable("config"))
     given = _read_config(config) if config else {}
     for name, flag in FLAGS.items():
-        if variable(flag.name) in os.environ:
-            given[name] = variable(flag.name), os.environ[variable(flag.name)]
+        if variable(flag.name) in environ:
+            given[name] = variable(flag.name), environ[variable(flag.name)]
         if flags.get(name) not in (None, []):
             given[name] = f"--{flag.name}", flags[name]
     settings: dict[str, Any] = {name: value for name, (_, value) in given.items()}
@@ -123,11 +123,11 @@ def load(flags: Mapping[str, object], config: str | None) -> Options:
         raise UsageError(f"invalid value {error.value!r} for {given[error.name][0]}: {error.reason}") from None
 
 
-def load_arguments(arguments: Sequence[str]) -> Options:
+def load_arguments(arguments: Sequence[str], environ: Mapping[str, str] = os.environ) -> Options:
     """The same, from a command line that typer has not seen."""
     flags: dict[str, Any] = {}
     for argument in normalise(arguments):
         flag, _, value = argument[2:].partition("=")
         name = _BY_NAME.get(flag, flag)
         flags[name] = [*flags.get(name, ()), value] if name in FLAGS and FLAGS[name].kind.repeats else value
-    return load(flags, flags.get("config"))
+    return load(flags, flags.get("config"), environ)

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import select
 import stat
 import sys
 from bisect import bisect_right
@@ -24,11 +25,19 @@ _BATCH_SIZE = 128 << 10
 _size_field = Struct(">I").pack
 
 
+def _read() -> bytes:
+    try:
+        select.select([0], [], [])  # whoever shares it may have made it non-blocking
+        return os.read(0, _READ_SIZE)
+    except OSError as error:
+        raise ToolError(f"cannot read standard input: {error.strerror}") from None
+
+
 async def _lines(largest: int) -> AsyncGenerator[list[bytes], None]:
     """Standard input's lines, as soon as they come."""
     rest, number, first = b"", 0, True
     while True:
-        data = await trio.to_thread.run_sync(os.read, 0, _READ_SIZE, abandon_on_cancel=True)
+        data = await trio.to_thread.run_sync(_read, abandon_on_cancel=True)
         if first and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise ToolError("the input is UTF-16, whose lines cannot be told apart as bytes; convert it to UTF-8")
         text = rest + (data.removeprefix(codecs.BOM_UTF8) if first else data)

@@ -86,11 +86,13 @@ class _Process:
                 self._stop(signal.Signals(number).name)
 
     def _reload(self, daemon: Daemon) -> None:
-        systemd.reloading()
+        if not daemon.draining:  # systemd has been told that we are stopping
+            systemd.reloading()
         try:
             daemon.reload(self._load())
         except (UsageError, StartupError) as error:
             logger.error("not reloaded, so the old settings stay: %s", error)
         else:
             logger.info("reloaded certificates, log level and lookupd addresses")
-        self._ready()
+        if not daemon.draining:
+            self._ready()

@@ -1,11 +1,12 @@
 """`trio-nsqd systemd`: unit files for this installation."""
 
+import ipaddress
 import json
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -93,7 +94,7 @@ def _quoted(word: str) -> str:
 def _unreadable(paths: Iterable[str]) -> list[str]:
     """Those that the service's own user, in its sandbox, could not read."""
     found = []
-    for given in filter(None, paths):
+    for given in paths:
         path = Path(given).absolute()
         ways = [way for end in (path, path.resolve()) for way in (end, *end.parents) if way.exists()]
         if any(str(way) in _HIDDEN or not way.stat().st_mode & (0o001 if way.is_dir() else 0o004) for way in ways):
@@ -108,27 +109,51 @@ def _address(options: Options, name: str, template: bool) -> str:
     return options.listen_address(name)
 
 
-def _service(options: Options, arguments: list[str], template: bool) -> str:
+def _socket_unit(options: Options, name: str, template: bool) -> str:
+    address = _address(options, name, template)
+    if not template and (parts := values.split_address(address)):
+        host = "127.0.0.1" if parts[0] == "localhost" else parts[0]
+        checked(f"host for a socket unit, in --{name}-address,", host or "::", ipaddress.ip_address)
+        address = values.join_address(host, parts[1]).removeprefix(":")
+    instance, service = (" of node %i", "trio-nsqd@%i.service") if template else ("", "trio-nsqd.service")
+    return _SOCKET.format(name=name, address=address, instance=instance, service=service)
+
+
+def _written(options: Options) -> list[str]:
+    """The data folder, if one is given, and the folders of unix sockets."""
+    addresses = filter(None, map(options.listen_address, SOCKET_NAMES))
+    folders = [os.path.dirname(address) or "." for address in addresses if not values.split_address(address)]
+    return list(dict.fromkeys(filter(None, [options.data_path, *folders])))
+
+
+def _service_unit(options: Options, arguments: list[str], template: bool) -> str:
     state = "trio-nsqd-%i" if template else "trio-nsqd"
     command = [*map(_quoted, [sys.executable, "-P", "-m", "trio_nsqd", *arguments])]
-    writable = ""
-    if options.data_path and not template:
-        writable = f"\nReadWritePaths={_quoted(os.path.abspath(options.data_path))}\nUser=trio-nsqd"
-    else:
+    if not options.data_path:
         command.append(f"--data-path=%S/{state}")
     if template:
-        command += [
-            "--node-id=%i",
-            *(f"--{name}-address={_address(options, name, True)}" for name in SOCKET_NAMES),
-        ]
+        command += ["--node-id=%i", *(f"--{name}-address={_address(options, name, True)}" for name in SOCKET_NAMES)]
+    written = " ".join(map(_quoted, _written(options)))
     return _SERVICE.format(
         instance=" on port %i50" if template else "",
         command=" ".join(command),
         kill=shutil.which("kill", path=os.defpath) or "/bin/sh -c 'kill \"$$@\"' kill",
-        stop_timeout="infinity" if options.sigterm == "drain" else "90",
+        stop_timeout="15min" if options.sigterm == "drain" else "90",
         state=state,
-        writable=writable,
+        writable=written and f"\nReadWritePaths={written}\nUser=trio-nsqd",
     )
+
+
+def _advice(options: Options, read: list[str]) -> Iterator[str]:
+    for path in _unreadable([sys.executable, os.path.dirname(trio_nsqd.__file__)]):
+        yield f"warning: the service's sandbox cannot read {path}; install into a venv under /opt"
+    for path in _unreadable(read):
+        yield f"warning: the service's sandbox cannot read {path}; move it under /etc, or add a SupplementaryGroups="
+    for path in _written(options):
+        if any(Path(path).resolve().is_relative_to(hidden) for hidden in _HIDDEN):
+            yield f"warning: the service's sandbox cannot see {path}; use a folder under /var/lib or /srv"
+        else:
+            yield f"note: create the user trio-nsqd, and let it write to {path}"
 
 
 def systemd(
@@ -137,35 +162,23 @@ def systemd(
         str | None, typer.Option(metavar="tcp|http|https", help="Print that socket's unit instead.")
     ] = None,
     template: Annotated[
-        bool,
-        typer.Option("--template", help="For one node per core: trio-nsqd@41 takes ports 4150 and 4151."),
+        bool, typer.Option("--template", help="For one node per core: trio-nsqd@41 takes ports 4150 and 4151.")
     ] = False,
 ) -> None:
     """Print a hardened systemd unit for this installation. Its first line says where to save it."""
     given = flags.normalise(arguments or [])
-    options, at = flags.load_arguments(given), "@" * template
+    options, at = flags.load_arguments(given, environ={}), "@" * template  # the service will not have this shell's
+    own = options.data_path, options.tcp_address, options.http_address, options.https_address
+    if template and any(own):
+        raise flags.UsageError("--template gives each node its own --data-path and addresses, so leave those out")
+    configs = [argument.removeprefix("--config=") for argument in given if argument.startswith("--config=")]
+    read = [*configs, *filter(None, (options.tls_cert, options.tls_key, options.tls_root_ca_file))]
+    if relative := [path for path in (*read, *_written(options)) if not os.path.isabs(path)]:
+        raise flags.UsageError(f"a unit needs an absolute path, not {relative[0]}")
     if socket:
         name = checked("--socket", socket, values.choice(*SOCKET_NAMES))
-        address = _address(options, name, template).removeprefix(":")
-        instance, service = (" of node %i", "trio-nsqd@%i.service") if template else ("", "trio-nsqd.service")
-        print(f"# /etc/systemd/system/trio-nsqd-{name}{at}.socket")
-        print(_SOCKET.format(name=name, address=address, instance=instance, service=service), end="")
+        print(f"# /etc/systemd/system/trio-nsqd-{name}{at}.socket\n{_socket_unit(options, name, template)}", end="")
         return
-    configs = [argument.removeprefix("--config=") for argument in given if argument.startswith("--config=")]
-    files = [*configs, options.tls_cert, options.tls_key, options.tls_root_ca_file]
-    if relative := [path for path in (*files, options.data_path) if path and not os.path.isabs(path)]:
-        raise flags.UsageError(f"a unit needs an absolute path, not {relative[0]}")
-    print(f"# /etc/systemd/system/trio-nsqd{at}.service")
-    print(_service(options, given, template), end="")
-    for path in _unreadable([sys.executable, os.path.dirname(trio_nsqd.__file__)]):
-        print(
-            f"warning: the service's sandbox cannot read {path}; install into a venv under /opt",
-            file=sys.stderr,
-        )
-    for path in _unreadable(files):
-        print(
-            f"warning: the service's sandbox cannot read {path}; let in a SupplementaryGroups=",
-            file=sys.stderr,
-        )
-    if options.data_path and not template:
-        print(f"note: create the user trio-nsqd, and give it {options.data_path}", file=sys.stderr)
+    print(f"# /etc/systemd/system/trio-nsqd{at}.service\n{_service_unit(options, given, template)}", end="")
+    for line in _advice(options, read):
+        print(line, file=sys.stderr)

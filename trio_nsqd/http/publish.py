@@ -59,9 +59,8 @@ def _stage(node: Node, request: Request, name: str, bodies: list[Bytes]) -> Resp
         not _MILLISECONDS.fullmatch(defer) or (delay := int(defer) / 1000) > node.options.longest_defer
     ):
         raise HttpError(400, "INVALID_DEFER")
-    topic = node.broker.topic(name)
     try:
-        return Response(b"OK", commit=topic.publish(bodies, sum(map(len, bodies)), delay))
+        return Response(b"OK", commit=node.broker.publish(name, bodies, sum(map(len, bodies)), delay))
     except Refused as refusal:
-        topic.rejected_count += len(bodies)
+        node.broker.count_refusal(name, len(bodies))
         raise HttpError(503, refusal.code, str(refusal)) from None

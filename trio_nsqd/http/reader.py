@@ -26,11 +26,16 @@ class RequestReader:
         self.unfinished: Request | None = None  # its head is here, its body not yet
         self.mid_request = False
         self._options, self._peer, self._tls = options, peer, tls
-        self._parser = httptools.HttpRequestParser(self)
+        self._parser = self._new_parser()
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
         self._head_size = self._fruitless = self._room = 0
         self._body = bytearray()
+
+    def _new_parser(self) -> httptools.HttpRequestParser:
+        parser = httptools.HttpRequestParser(self)
+        parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True)  # as Go: `printf 'GET /ping ...\n\n'`
+        return parser
 
     def feed(self, data: bytes) -> None:
         # httptools buffers a header until it ends, so count the bytes that have led to nothing yet.
@@ -57,7 +62,7 @@ class RequestReader:
         if method == b"CONNECT":
             self.error = HttpError(405, "METHOD_NOT_ALLOWED")
         headers = b"".join(b"%b: %b\r\n" % header for header in self._headers.items() if header[0] != b"upgrade")
-        self._parser = httptools.HttpRequestParser(self)
+        self._parser = self._new_parser()
         return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._target, version, headers)
 
     def _refuse(self, status: int, code: str, detail: str = "") -> None:

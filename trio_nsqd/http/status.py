@@ -49,7 +49,7 @@ async def info(node: Node, _: Request) -> Response:
         "ack": options.ack,
         "draining": draining,
     }
-    return json_response(fields | {"unfinished_count": node.broker.unfinished()} if draining else fields)
+    return json_response(fields | {"unfinished_count": node.broker.unfinished().total()} if draining else fields)
 
 
 async def stats(node: Node, request: Request) -> Response:

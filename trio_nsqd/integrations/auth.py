@@ -104,7 +104,7 @@ class Authority:
         return grant
 
     async def ask(self, credentials: Credentials) -> Grant:
-        """Try each server from a random start, until one vouches."""
+        """Try the servers in a random order, any that lately timed out last, until one vouches."""
         fields: dict[str, str | bytes] = {
             "common_name": credentials.common_name,
             "remote_ip": credentials.remote_ip,
@@ -115,14 +115,13 @@ class Authority:
         if self._options.auth_http_request_method == "post":
             fields["secret"] = credentials.secret.decode(errors="replace")
             query, post = "", {name: [value] for name, value in fields.items()}
-        servers = self._options.auth_http_addresses
-        start, denied = random.randrange(len(servers)), False
-        for server in servers[start:] + servers[:start]:
-            url = server if "://" in server else f"http://{server}/auth"
+        urls = [server if "://" in server else f"http://{server}/auth" for server in self._options.auth_http_addresses]
+        denied = False
+        for url in sorted(random.sample(urls, len(urls)), key=self._web.lately_silent):
             try:
                 return Grant(await self._web.ask(url, _Answer, query=query, post=post))
             except WebError as error:
                 denied |= 400 <= error.status < 500
                 client = credentials.remote_ip or "a local client"
-                logger.warning("auth server %s did not vouch for %s: %s", redact(server), client, error)
+                logger.warning("auth server %s did not vouch for %s: %s", redact(url), client, error)
         raise AuthError(denied)

@@ -1,9 +1,12 @@
 """Requests to auth servers and nsqlookupd."""
 
 import base64
+import math
+from collections import defaultdict
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
-from urllib.parse import urlsplit
 
+import attrs
 import msgspec
 import trio
 
@@ -17,7 +20,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-MOST_CONNECTIONS = 16
+MOST_CONNECTIONS = 32  # to one server
+_SUSPICION = 30.0
 _LARGEST_REPLY = 4 << 20
 
 
@@ -31,10 +35,14 @@ class WebError(Exception):
 
 def redact(address: str) -> str:
     """Without any password or query."""
-    if "://" not in address:
-        return address
-    url = urlsplit(address)
-    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+    scheme, slashes, rest = address.partition("://") if "://" in address else ("", "", address)
+    return scheme + slashes + rest.rpartition("@")[2].partition("?")[0]
+
+
+@attrs.define
+class _Server:
+    slots: trio.Semaphore = attrs.Factory(lambda: trio.Semaphore(MOST_CONNECTIONS))
+    timed_out_at: float = -math.inf
 
 
 class Web:
@@ -43,14 +51,14 @@ class Web:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._transport: httpx.AsyncHTTPTransport | None = None
-        self._slots = trio.Semaphore(MOST_CONNECTIONS)  # httpx's own queue slows as it grows
+        self._servers: defaultdict[str, _Server] = defaultdict(_Server)  # by URL, less our query
 
     def open(self) -> "httpx.AsyncHTTPTransport":
         """Slow the first time, so call it at start-up if it will be needed."""
         import httpx
 
         if not self._transport:
-            limits = httpx.Limits(max_connections=MOST_CONNECTIONS)
+            limits = httpx.Limits(max_connections=None, max_keepalive_connections=MOST_CONNECTIONS // 2)
             self._transport = httpx.AsyncHTTPTransport(client_context(self._options), trust_env=False, limits=limits)
         return self._transport
 
@@ -58,22 +66,33 @@ class Web:
         if self._transport:
             await self._transport.aclose()
 
+    def lately_silent(self, url: str) -> bool:
+        return trio.current_time() < self._servers[url].timed_out_at + _SUSPICION
+
     async def ask(self, url: str, kind: type[T], *, query: str = "", post: object = None) -> T:
+        """A request's time starts with its turn. But once one times out, those queued behind it give up too."""
+        server, queued_at = self._servers[url], trio.current_time()
+        async with server.slots:
+            if server.timed_out_at <= queued_at:
+                with suppress(trio.TooSlowError), trio.fail_after(self._options.http_client_request_timeout):
+                    return await self._ask(f"{url}{'&' if '?' in url else '?'}{query}" if query else url, kind, post)
+                server.timed_out_at = trio.current_time()
+        raise WebError("it did not answer in time")
+
+    async def _ask(self, url: str, kind: type[T], post: object) -> T:
         import httpx
 
         headers = {"Accept": "application/vnd.nsq; version=1.0", "User-Agent": f"trio-nsqd/{VERSION}"}
         timeouts = {"timeout": {"connect": self._options.http_client_connect_timeout}}
         try:
-            target = httpx.URL(f"{url}{'&' if '?' in url else '?'}{query}" if query else url)
+            target = httpx.URL(url)
             if target.userinfo:
                 credentials = base64.b64encode(f"{target.username}:{target.password}".encode())
                 headers["Authorization"] = f"Basic {credentials.decode()}"
             request = httpx.Request("POST" if post else "GET", target, headers=headers, json=post, extensions=timeouts)
-            with trio.fail_after(self._options.http_client_request_timeout):
-                async with self._slots:
-                    return decode_like_go(await self._fetch(request), kind)
-        except trio.TooSlowError:
-            raise WebError("it did not answer in time") from None
+            return decode_like_go(await self._fetch(request), kind)
+        except httpx.ConnectTimeout:
+            raise trio.TooSlowError from None
         except msgspec.MsgspecError as error:
             raise WebError(f"its answer makes no sense: {error}") from None
         except httpx.ConnectError as error:

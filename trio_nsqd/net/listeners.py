@@ -77,6 +77,8 @@ def listen(flag: str, address: str) -> Iterator[list[socket.socket]]:
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
             raise StartupError(f"cannot listen on {address} ({flag}): {reason}") from None
+        except UnicodeError:
+            raise StartupError(f"cannot listen on {address} ({flag}): that is no host name") from None
         yield listeners
 
 

@@ -101,3 +101,9 @@ def server_context(options: Options) -> ssl.SSLContext | None:
             context.load_default_certs(ssl.Purpose.CLIENT_AUTH)
         context.verify_mode = ssl.CERT_REQUIRED
     return context
+
+
+def check_tls_files(options: Options) -> None:
+    server_context(options)
+    if options.tls_root_ca_file:
+        client_context(options)

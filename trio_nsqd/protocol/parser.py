@@ -16,6 +16,7 @@ from trio_nsqd.protocol.errors import ClientError, shown
 from trio_nsqd.protocol.frames import MAGIC, Bytes
 
 MAX_LINE = 16 << 10
+MAX_HANDSHAKE = 64 << 10  # of IDENTIFY or AUTH: megabytes of JSON would stall the event loop, before any auth
 
 _read_size = struct.Struct(">i").unpack_from
 _FINS = re.compile(rb"(?:FIN [0-9a-f]{16}\n)++").match
@@ -290,7 +291,7 @@ class Parser:
             if not self._has(end + 4):
                 return None
             (size,) = _read_size(self._data, end)
-            _check_size(verb, "body", size, self._limits.body_size)
+            _check_size(verb, "body", size, min(self._limits.body_size, MAX_HANDSHAKE))
             end += 4 + size
             if not self._has(end):
                 return None

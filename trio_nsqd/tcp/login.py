@@ -1,9 +1,13 @@
 """A connection's standing with the auth server."""
 
+import random
+
 import trio
 
 from trio_nsqd.integrations.auth import AuthError, Authority, Credentials, Grant
 from trio_nsqd.protocol.errors import ClientError
+
+_RETRY = 5, 15
 
 
 class Login:
@@ -36,7 +40,17 @@ class Login:
             raise ClientError("E_UNAUTHORIZED", f'AUTH failed for {verb} on "{topic}" "{channel}"')
 
     async def until_revoked(self, topic: str, channel: str) -> None:
-        """Check a subscription again at each TTL, which nsqd never does. Ends by raising ClientError."""
+        """Check a subscription again at each TTL, which nsqd never does. Ends by raising ClientError.
+
+        An outage revokes nothing: it would stop every consumer, and keep each from coming back.
+        """
         while self.grant:
             await trio.sleep_until(self.grant.expires)
-            await self.authorise("SUB", topic, channel)
+            try:
+                self.grant = await self._authority.ask(self._credentials)
+            except AuthError as error:
+                if error.denied:
+                    raise ClientError("E_AUTH_FAILED", "AUTH failed") from None
+                await trio.sleep(random.uniform(*_RETRY))
+            else:
+                await self.authorise("SUB", topic, channel)

@@ -54,12 +54,12 @@ class Session:
             raise ClientError("E_INVALID", f"cannot {verb} in current state")
 
     def publish(self, command: Publish) -> None:
-        topic = self._broker.topic(command.topic)
         try:
-            self._connection.acks.expect(topic.publish(command.bodies, command.size, command.delay), command)
+            commit = self._broker.publish(command.topic, command.bodies, command.size, command.delay)
+            self._connection.acks.expect(commit, command)
         except Refused as refusal:
             if command.replies == 1:
-                topic.rejected_count += len(command.bodies)
+                self._broker.count_refusal(command.topic, len(command.bodies))
                 raise publish_failed(command.verb, refusal) from None
             for body in command.bodies:  # each is a command of its own, and the first few may fit
                 self.publish(attrs.evolve(command, bodies=[body], size=len(body), replies=1))
