@@ -123,9 +123,6 @@ class FakeDisk(MemoryDisk):
                         raise sqlite3.OperationalError(str(error)) from None
                 return super().execute(statement, *parameters)
 
-            def executescript(self, pragmas):
-                pass  # a write-ahead log would keep commits out of `serialize`
-
             def __exit__(self, *outcome):
                 super().__exit__(*outcome)
                 disk._database = self.serialize()

@@ -183,7 +183,7 @@ async def test_a_ready_consumer_is_served_at_window_size_0(idle_rig):
 
 
 async def test_an_ephemeral_topic_holds_only_its_window_and_its_stragglers(idle_rig):
-    rig, topic = await idle_rig.start(mem_queue_size=10), "t#ephemeral"
+    rig, topic = await idle_rig.start(mem_queue_size=10, retain="1h"), "t#ephemeral"
     consumer = await rig.consumer(topic, ready=1)
     for number in range(40):
         await rig.publish(wire.numbered(10, 50_000, 10 * number), topic)
@@ -214,6 +214,15 @@ async def test_a_watcher_sees_the_backlog_and_leaves_it(idle_rig):
     assert wire.bodies(await rig.drain()) == wire.numbered(7)
     await rig.publish([b"later"])
     assert wire.bodies(watcher.messages) == [b"later"]
+
+
+async def test_a_slow_watcher_pins_only_its_window(idle_rig):
+    rig = await idle_rig.start(mem_queue_size=10)
+    await rig.consumer(channel="w#ephemeral", ready=0, watch_only=True)
+    await rig.publish(wire.numbered(100))
+    await rig.drain()
+    await rig.publish([b"x"])
+    assert await rig.counts("w#ephemeral") == {"ready": 11}
 
 
 @pytest.mark.crashes

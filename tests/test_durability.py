@@ -8,6 +8,9 @@ import trio
 from trio_nsqd.integrations.lookupd import Lookupds
 from trio_nsqd.options import StartupError
 from trio_nsqd.storage import database, ids
+from trio_nsqd.storage.check import Check
+from trio_nsqd.storage.folder import SUBFOLDER, open_folder
+from trio_nsqd.storage.recovery import recover
 
 from . import wire
 
@@ -131,6 +134,43 @@ async def test_stragglers_do_not_pin_their_segments(idle_rig):
     assert [(message.id, message.body) for message in await rig.drain()] == stragglers
     await trio.sleep(1)
     assert rig.disk.logs() == []
+
+
+async def test_an_idle_daemon_writes_nothing(idle_rig):
+    rig = await idle_rig.start(max_bytes_per_file=1000)
+    await rig.create("t", "c")
+    for _ in range(4):
+        await rig.publish(wire.numbered(50, 100), defer=3_600_000)
+        await trio.sleep(1.3)
+    await trio.sleep(20)
+    rig.disk.calls = []
+    await trio.sleep(600)
+    assert rig.disk.calls == []
+
+
+async def test_repair_counts_only_the_bytes_that_are_there(idle_rig, tmp_path):
+    rig = await idle_rig.start(max_bytes_per_file=10_000, max_bytes=50_000, overflow="drop-oldest")
+    consumer = await rig.consumer()
+    await rig.publish([b"straggler"])
+    await consumer.say(wire.req(consumer.take(), 3_600_000))
+    for _ in range(10):
+        await rig.publish(wire.numbered(20, 1000))
+        await consumer.finish_all()
+    await trio.sleep(10)
+    await consumer.close()
+    await rig.publish([b"waiting"])
+    await rig.stop()
+    real = tmp_path / SUBFOLDER
+    real.mkdir()
+    for name in rig.disk.logs():
+        (real / name).write_bytes(rig.disk.files[name])
+    with open_folder(tmp_path) as folder:
+        check = Check(folder)
+        check.verify(lambda size: None)
+        check.repair()
+        found = recover(folder)
+        found.database.close()
+    assert found.topics[1].row.backlog[0].bytes == len(b"straggler" + b"waiting") + 20_000  # the last batch
 
 
 async def test_deleting_a_topic_is_finished_by_recovery(rig):

@@ -178,7 +178,7 @@ def check(folder, *flags):
 
 
 def snapshot(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if "journal" not in path.name}
 
 
 def test_only_damaged_records_are_lost(stored, spawn):
@@ -226,6 +226,16 @@ def test_an_unusable_database_is_refused_and_repaired(stored, spawn, harm, cause
         messages = daemon.drain(channel=channel)
         assert wire.bodies(messages) == [*wire.numbered(500, 90), b"new"]
         assert messages[-1].id > messages[-2].id
+
+
+def test_after_a_kill_the_state_is_in_the_database_alone(spawn):
+    daemon = spawn()
+    daemon.create("t", "c", "d")
+    daemon.publish([b"x"])
+    daemon.kill()
+    for path in (daemon.data / SUBFOLDER).glob("state.db?*"):
+        path.unlink()
+    assert spawn().channel("d")["depth"] == 1
 
 
 def test_a_newer_format_is_refused_untouched(stored):

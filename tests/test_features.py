@@ -245,3 +245,50 @@ async def test_retention_runs_from_delivery_through_restarts(rig, retain, wait, 
     await rig.create("t", "new")
     assert (await rig.ok("POST /channel/seek?topic=t&channel=new&to=earliest"))["replayed"] == replayed
     assert bool(rig.disk.logs()) == bool(replayed)
+
+
+async def test_seek_passes_nothing_newer_though_the_clock_stepped_back(rig):
+    await rig.create("t", "c")
+    await rig.publish([b"old"])
+    await trio.sleep(100)
+    target = now(rig)
+    await rig.publish([b"new"])
+    rig.wall_offset -= 50
+    for _ in range(10):
+        await rig.publish([b"stamped earlier"])
+    await rig.kill()
+    assert await rig.ok(f"POST /channel/seek?{C}&to={target}") == {"replayed": 0, "skipped": 1}
+
+
+async def test_seek_forward_judges_deferred_publishes_by_their_time(rig):
+    await rig.create("t", "c")
+    await rig.publish([b"old", b"old"], defer=1)
+    await rig.publish([b"old"])
+    await trio.sleep(1)
+    target = now(rig)
+    await rig.publish([b"new"], defer=1)
+    await trio.sleep(1)
+    assert await rig.ok(f"POST /channel/seek?{C}&to={target}") == {"replayed": 0, "skipped": 3}
+    assert await peeked(rig, "ready") == [b"new"]
+
+
+async def test_seek_back_over_many_held_messages_keeps_the_cap_exact(idle_rig):
+    rig = await idle_rig.start(retain="1h", max_bytes=6000)
+    await rig.create("t", "c")
+    for delay in (1, 3_600_000):
+        await rig.publish(wire.numbered(300, 10), defer=delay)
+    assert len(await rig.drain()) == 300
+    assert await rig.ok(f"POST /channel/seek?{C}&to=earliest") == {"replayed": 300, "skipped": 0}
+    assert rig.node.broker.topics["t"].channels["c"].waiting_bytes == 6000
+
+
+async def test_ttl_catches_a_stale_message_behind_a_fresh_one(idle_rig):
+    rig = await idle_rig.start(ttl="10s")
+    consumer = await rig.consumer()
+    await rig.publish([b"fresh"])
+    await rig.ok("POST /topic/pause?topic=t")
+    await rig.publish([b"stale"], defer=1)
+    await trio.sleep(50)
+    await consumer.say(b"RDY 0\n" + wire.req(consumer.take()))
+    await rig.ok("POST /topic/unpause?topic=t")
+    assert wire.bodies(await rig.drain()) == [b"fresh"]

@@ -72,6 +72,16 @@ def test_everything_is_imported_and_the_originals_set_aside(sample, spawn):
     assert wire.bodies(daemon.drain("orders", "idle")) == WAITING
 
 
+def test_a_seek_by_time_stays_within_the_channels_own_queue(tmp_path, spawn):
+    (tmp_path / "data").mkdir()
+    for name, seconds in {"a": range(50, 60), "b": range(100), "c": range(100), "d": [*range(99, 0, -1)]}.items():
+        writer = nsqd_format.QueueWriter(tmp_path / "data", f"t:{name}")
+        writer.write((second * 10**9, 0, b"0" * 16, b"x") for second in seconds)
+    daemon = spawn()
+    skipped = [daemon.ok(f"POST /channel/seek?topic=t&channel={c}&to=1970-01-01T00:00:40Z")["skipped"] for c in "abcd"]
+    assert skipped == [0, 40, 40, 0]
+
+
 def test_what_a_crashed_nsqd_left_is_imported(sample, spawn):
     (sample / "nsqd.dat").unlink()
     (sample / "no.channels.diskqueue.meta.dat").unlink()

@@ -9,7 +9,6 @@ import trio
 
 from trio_nsqd.broker.checkpoints import Checkpoints
 from trio_nsqd.broker.clock import WallClock
-from trio_nsqd.broker.queue import Queue
 from trio_nsqd.broker.scanner import Scanner, supervise
 from trio_nsqd.broker.statistics import DROP_CAUSES, TopicStatistics
 from trio_nsqd.broker.topic import Refused, Topic
@@ -115,10 +114,6 @@ class Broker:
             await trio.sleep(1)
         async with topic.retention.lock:
             await self.store.erase(topic.logs)
-
-    async def stored(self, queue: Queue) -> None:
-        """Wait until a topic's or channel's creation is on disk. Raises OSError."""
-        await self.checkpoints.reach(queue.created_in)
 
     async def save(self) -> None:
         """Wait until every change so far is on disk. Raises OSError."""

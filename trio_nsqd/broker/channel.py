@@ -38,7 +38,7 @@ class Channel(Queue):
         self.topic, self.name = topic, name
         options = self.broker.options
         self.ephemeral = names.is_ephemeral(name)
-        self.stored = not (self.ephemeral or topic.ephemeral)
+        self.durable = not (self.ephemeral or topic.ephemeral)
         self.watching = watching  # sees the topic's messages without taking them
         self.settings = resolve(ChannelSettings, options, self.overrides)
         self.consumers: dict[Consumer, None] = {}
@@ -66,7 +66,7 @@ class Channel(Queue):
 
     def snapshot(self, changes: Changes) -> None:
         pages = self.held.take_changes()
-        if not self.stored:
+        if not self.durable:
             return
         topic, epoch = self.topic.number, self.broker.wall.epoch()
         backlog = [lane.row() for lane in self.lanes]
@@ -82,7 +82,7 @@ class Channel(Queue):
     def keys(self) -> list[str]:
         """Of every row that it may have stored."""
         pages = [None, entries.IN_FLIGHT_PAGE, *self.held.page_numbers]
-        return [rows.key(self.topic.number, self.name, page) for page in pages] if self.stored else []
+        return [rows.key(self.topic.number, self.name, page) for page in pages] if self.durable else []
 
     def changed(self) -> None:
         self.topic.changed()
@@ -191,11 +191,6 @@ class Channel(Queue):
                 self.held_first = self.held_first - (ready_again - counts[READY]) if held else 1
                 turns, busy = turns - 1, True
         return True
-
-    def set_paused(self, paused: bool) -> None:
-        self.paused = paused
-        self.changed()
-        self.advance()
 
     def configure(self, overrides: Settings) -> None:
         self.overrides = overrides

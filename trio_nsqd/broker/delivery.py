@@ -6,10 +6,11 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from trio_nsqd.broker import mailbox
+from trio_nsqd.broker.clock import now_ms
 from trio_nsqd.broker.consumer import Consumer
 from trio_nsqd.broker.lease import Lease
 from trio_nsqd.protocol.frames import HEAD_SIZE, MAX_ATTEMPTS, Bytes
-from trio_nsqd.storage.entries import ATTEMPTS, ATTEMPTS_SHIFT, POSITION, POSITION_SHIFT, SIZE_SHIFT
+from trio_nsqd.storage.entries import ATTEMPTS, ATTEMPTS_SHIFT, POSITION, POSITION_SHIFT, SIZE_SHIFT, TIME_SHIFT
 from trio_nsqd.storage.run import Gap, Run
 from trio_nsqd.storage.segment import NEAR
 
@@ -49,7 +50,14 @@ def from_held(channel: "Channel", consumer: Consumer, most: int, now: float) -> 
     groups: dict[tuple[Run | Gap, int], list[int]] = {}
     run: Run | Gap | None = None
     room, arrived = mailbox.CAPACITY, True
+    # The ready queue is only nearly in order of time, so `limits.expire` may not have reached every stale entry.
+    ttl, stale = round(channel.settings.ttl * 1000), 0
+    oldest = now_ms() - ttl << TIME_SHIFT
     for entry in islice(channel.held.ready(), most):
+        if ttl and entry < oldest:
+            taken.append(entry)
+            stale += 1
+            continue
         position = entry >> POSITION_SHIFT & POSITION
         if not (run and run.first <= position < run.end) and not (run := channel.run_at(position)):
             arrived = False
@@ -61,6 +69,7 @@ def from_held(channel: "Channel", consumer: Consumer, most: int, now: float) -> 
         if room <= 0 or len(groups) == _MOST_LEASES:
             break
     channel.held.take_ready(taken)
+    channel.drop("ttl", stale)
     for (source, attempts), positions in groups.items():
         if isinstance(source, Gap):
             channel.lose(source, len(positions))

@@ -18,6 +18,7 @@ from trio_nsqd.storage.entries import (
     STATE,
     TIME_SHIFT,
     position_of,
+    size_of,
 )
 
 _PAGE_SHIFT, _PAGE = POSITION_SHIFT + PAGE_BITS, POSITION >> PAGE_BITS
@@ -148,6 +149,16 @@ class Held:
             if first >= end:
                 return
             yield from [page[slot] for slot in sorted(page) if start <= first + slot < end]
+
+    def spans(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
+        """The start, end and bytes of what is held there. A full page is one span, so a million are quick."""
+        numbers = self.page_numbers
+        for number in numbers[bisect_left(numbers, start >> PAGE_BITS) : bisect_left(numbers, (end >> PAGE_BITS) + 1)]:
+            page, first = self._pages[number], number << PAGE_BITS
+            if len(page) > _SLOT and start <= first:
+                yield first, first + len(page), sum(map((SIZE << SIZE_SHIFT).__and__, page.values())) >> SIZE_SHIFT
+            else:
+                yield from ((first + slot, first + slot + 1, size_of(entry)) for slot, entry in page.items())
 
     def take_changes(self) -> dict[int, list[int]]:
         """Each page that changed since the last call. Also the moment to shed what is no longer needed."""

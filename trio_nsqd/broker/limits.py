@@ -97,14 +97,24 @@ def keep_newest(queue: Queue, allowance: int) -> bool:
     return False
 
 
+def _pinned_by_others(channel: "Channel") -> int:
+    """A watcher may lag by any amount, as long as the log has to keep those messages anyway."""
+    if not channel.watching:
+        return 0
+    topic, backlog = channel.topic, channel.lanes[0]
+    others = [topic, *(other for other in topic.channels.values() if not other.watching)]
+    kept_from = min(other.lanes[0].start(channel.logs[0].end) for other in others)
+    return backlog.count - backlog.count_below(kept_from) + topic.lanes[1].count
+
+
 def trim(channel: "Channel", now: float) -> float:
     """Apply whichever of those bounds a channel has. Returns when to call again."""
     topic = channel.topic
     window = channel.broker.options.mem_queue_size
-    if channel.depth > window and (topic.ephemeral or (channel.ephemeral and not channel.watching)):
+    if channel.depth > window and (topic.ephemeral or channel.ephemeral):
         # What a consumer has room for is only waiting for the disk or the socket.
         rooms = (max(consumer.ready_count - len(consumer.in_flight), 0) for consumer in channel.consumers)
-        keep_window(channel, window + (0 if channel.paused else sum(rooms)))
+        keep_window(channel, window + (0 if channel.paused else sum(rooms)) + _pinned_by_others(channel))
     if topic.drops_oldest:
         # What the topic has not handed off is newer than all a channel has.
         allowance = topic.settings.max_bytes - (0 if channel.watching else topic.waiting_bytes)

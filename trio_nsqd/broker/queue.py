@@ -44,6 +44,15 @@ class Queue(ABC):
     def changed(self) -> None:
         """Note that a checkpoint is due."""
 
+    async def stored(self) -> None:
+        """Wait until its creation is on disk. Raises OSError."""
+        await self.broker.checkpoints.reach(self.created_in)
+
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        self.changed()
+        self.advance()
+
     @property
     def waiting_bytes(self) -> int:
         return self.lanes[0].bytes + self.lanes[1].bytes + self.held.bytes
@@ -79,8 +88,9 @@ class Queue(ABC):
         logger.error("%s lost %d messages: %s", self.label, count, gap.cause)
         self.drop("damaged", count)
 
-    def append(self, lane: int, start: int, end: int, size: int) -> None:
+    def append(self, start: int, end: int, size: int) -> None:
         """Add messages that were published just now."""
+        lane = lane_of(start)
         if not self.lanes[0].count and not self.lanes[lane].count:
             self._timed_head, self._waiting_since = start, self.broker.wall.ms()
         self.lanes[lane].add(start, end, size)

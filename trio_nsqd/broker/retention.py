@@ -14,6 +14,7 @@ from trio_nsqd.storage.rows import TopicRow
 if TYPE_CHECKING:
     from trio_nsqd.broker.topic import Topic
 
+_PATIENCE, _EPHEMERAL_PATIENCE = 4.0, 0.1  # most stragglers finish by themselves, and need no copying
 _SAMPLES = 64  # to a retention period, which is therefore exceeded by a 64th at most
 
 
@@ -22,6 +23,7 @@ class Retention:
         self._topic = topic
         self._reclaimers = [Reclaimer(*lane) for lane in zip(topic.logs, topic.committers, strict=True)]
         self.history = row.history
+        self._rewrite_at = math.inf
         self.lock = trio.Lock()  # held while files are being removed
 
     def _consumed(self) -> list[int]:
@@ -54,7 +56,7 @@ class Retention:
         """Raise each log's start as far as it may go. Returns what that frees, and when to ask again."""
         topic = self._topic
         starts, again = self._consumed(), math.inf
-        if topic.settings.retain:
+        if topic.settings.retain and not topic.ephemeral:
             starts, wait = self._retained(starts, round(topic.settings.retain * 1000))
             again = now + wait
         else:
@@ -69,21 +71,25 @@ class Retention:
                 flying = [entry for channel in channels for entry in channel.flight.entries()]
             yield from (entry for entry in flying if start <= position_of(entry) < end)
 
-        plans = []
+        plans, rewrite = [], now >= self._rewrite_at
+        if rewrite:
+            self._rewrite_at = math.inf
         for log, reclaimer, start in zip(topic.logs, self._reclaimers, starts, strict=True):
             log.start = max(log.start, start)
-            plan, when = reclaimer.plan(pins, now)
+            again = min(again, reclaimer.roll_if_consumed(now))
+            plan, unjudged = reclaimer.plan(pins, rewrite=rewrite)
             plans.append(plan)
-            again = min(again, when)
+            if unjudged:
+                self._rewrite_at = min(self._rewrite_at, now + (_EPHEMERAL_PATIENCE if topic.ephemeral else _PATIENCE))
         if topic.reserved:
             topic.reserved = [part for part in topic.reserved if part.end > topic.log_at(part.start).start]
-        return plans, again
+        return plans, min(again, self._rewrite_at)
 
     async def carry_out(self, plans: list[Plan]) -> None:
         async with self.lock:
             for reclaimer, plan in zip(self._reclaimers, plans, strict=True):
-                if plan and not self._topic.deleted:
-                    await reclaimer.carry_out(plan)
+                if plan and not self._topic.deleted and not await reclaimer.carry_out(plan):
+                    self._topic.broker.scanner.schedule(self._topic, trio.current_time() + _PATIENCE)
 
     def abandon(self, plans: list[Plan]) -> None:
         """The checkpoint that would have allowed these failed."""

@@ -1,14 +1,15 @@
 """Moving one channel through its topic's logs."""
 
+import math
 from typing import Literal
 
 import attrs
 
 from trio_nsqd.broker.backlog import Backlog
 from trio_nsqd.broker.channel import Channel
-from trio_nsqd.storage import search
-from trio_nsqd.storage.entries import READY, STATE, position_of, size_of
-from trio_nsqd.storage.run import LANES
+from trio_nsqd.storage.entries import position_of, size_of, time_of
+from trio_nsqd.storage.run import lane_of
+from trio_nsqd.storage.search import Mark, first_since
 
 Target = int | Literal["earliest", "latest"]  # a time is wall-clock ns
 
@@ -24,52 +25,60 @@ async def seek(channel: Channel, target: Target) -> Moved:
 
     Those it has yet to finish stay as they are, but for ready ones that a move forward passes.
     """
-    logs = channel.logs
+    foreign = {part.end for part in channel.topic.reserved if part.owner != channel.name}
     while True:
-        marks = []
-        for log in logs:
-            if target == "latest":
-                marks.append((log.end, log.bytes))
-            else:
-                marks.append(await search.first_since(log, 0 if target == "earliest" else target))
-        if all(position >= log.start for (position, _), log in zip(marks, logs, strict=True)):
-            return _move(channel, marks, forward=target == "latest")
+        if target == "latest":
+            marks = [(log.end, log.bytes) for log in channel.logs]
+        else:
+            marks = [await first_since(log, 0 if target == "earliest" else target, foreign) for log in channel.logs]
+        if all(position >= log.start for (position, _), log in zip(marks, channel.logs, strict=True)):
+            break
 
-
-def _move(channel: Channel, marks: list[tuple[int, int]], forward: bool) -> Moved:
-    topic, held = channel.topic, channel.held
-    forward = forward or marks[0][0] > channel.lanes[0].start(topic.lanes[0].start(channel.logs[0].end))
-    flying = channel.flight.entries()
     replayed = skipped = 0
-    for lane, (start, bytes_before) in enumerate(marks):
-        log, old = channel.logs[lane], channel.lanes[lane]
-        end = log.end if channel.watching else topic.lanes[lane].start(log.end)
-        size = log.bytes - bytes_before - (0 if channel.watching else topic.lanes[lane].bytes)
-
-        holes = [(part.start, part.end, part.bytes) for part in topic.reserved if part.owner != channel.name]
-        holes += [(position_of(e), position_of(e) + 1, size_of(e)) for e in (*held.between(start, end), *flying)]
-        spans, at = [], start
-        for hole_start, hole_end, hole_size in sorted(holes):
-            if hole_end > at and hole_start < end:
-                if hole_start > at:
-                    spans.append((at, hole_start))
-                size -= hole_size * (hole_end - max(at, hole_start)) // (hole_end - hole_start)
-                at = hole_end
-        if at < end:
-            spans.append((at, end))
-        channel.lanes[lane] = new = Backlog(spans, max(size, 0))
-
-        passed = old.count_below(start)
-        replayed += new.count - (old.count - passed)
+    for lane, mark in enumerate(marks):
+        old, channel.lanes[lane] = channel.lanes[lane], _backlog_from(channel, lane, mark)
+        passed = old.count_below(mark[0])
+        replayed += channel.lanes[lane].count - (old.count - passed)
         skipped += passed
-        if forward:
-            ready = [entry for entry in held.between(LANES[lane], start) if entry & STATE == READY]
-            held.remove(ready)
-            skipped += len(ready)
-    channel.drop("seek", skipped)
     if replayed:
         channel.replayed_count += replayed
         channel.replayed_at = channel.broker.wall.ms()
+    elif target != "earliest":
+        skipped += _skip_held(channel, target, marks)
+    channel.drop("seek", skipped)
     channel.changed()
     channel.advance()
     return Moved(replayed, skipped)
+
+
+def _backlog_from(channel: Channel, lane: int, mark: Mark) -> Backlog:
+    """All from `mark` to the hand-off, less what is not this channel's and what it has elsewhere."""
+    topic, log, (start, bytes_before) = channel.topic, channel.logs[lane], mark
+    withheld = Backlog() if channel.watching else topic.lanes[lane]
+    end, size = withheld.start(log.end), log.bytes - bytes_before - withheld.bytes
+    holes = [(part.start, part.end, part.bytes) for part in topic.reserved if part.owner != channel.name]
+    holes += [(position_of(entry), position_of(entry) + 1, size_of(entry)) for entry in channel.flight.entries()]
+    holes += channel.held.spans(start, end)
+    spans, at = [], start
+    for hole_start, hole_end, hole_size in sorted(holes):
+        if hole_end > at and hole_start < end:
+            if hole_start > at:
+                spans.append((at, hole_start))
+            size -= hole_size * (hole_end - max(at, hole_start)) // (hole_end - hole_start)
+            at = hole_end
+    if at < end:
+        spans.append((at, end))
+    return Backlog(spans, max(size, 0))
+
+
+def _skip_held(channel: Channel, target: int | Literal["latest"], marks: list[Mark]) -> int:
+    """Ready messages that are surely older than `target`: by their position, or by when they became ready."""
+    cutoff = math.inf if target == "latest" else target // 1_000_000 - channel.broker.wall.epoch()
+    searched = [range(log.start, position) for log, (position, _) in zip(channel.logs, marks, strict=True)]
+    older = [
+        entry
+        for entry in channel.held.ready()
+        if time_of(entry) < cutoff or position_of(entry) in searched[lane_of(position_of(entry))]
+    ]
+    channel.held.remove(older)
+    return len(older)

@@ -1,6 +1,5 @@
 """A topic: two logs that publishers append to, and the channels that read them."""
 
-from functools import partial
 from typing import TYPE_CHECKING
 
 import attrs
@@ -47,10 +46,7 @@ class Topic(Queue):
         self.ephemeral = names.is_ephemeral(self.name)
         logs = broker.store.open_logs(saved, in_memory=self.ephemeral)
         super().__init__(broker, f"topic {self.name}", logs, saved.row)
-        self.committers = [
-            Committer(log, partial(self._committed, lane), partial(broker.stored, self))
-            for lane, log in enumerate(self.logs)
-        ]
+        self.committers = [Committer(log, self) for log in self.logs]
         self.reserved = saved.row.reserved
         self.retention = Retention(self, saved.row)
         self.message_bytes = self.rejected_count = 0
@@ -104,20 +100,22 @@ class Topic(Queue):
         if used + size > cap:
             raise Refused("TOPIC_FULL", f"{size} more bytes would take topic {self.name} past its max_bytes of {cap}")
 
-    def _committed(self, lane: int, start: int, end: int, size: int) -> None:
-        self.message_count += end - start
-        self.message_bytes += size
+    def committed(self, start: int, end: int, size: int) -> None:
         self.changed()
+        self.message_bytes += size
         flowing = self.flowing
+        self.message_count += end - start
         if not flowing:
-            self.append(lane, start, end, size)
+            self.append(start, end, size)
         for channel in self.channels.values():
             if flowing or channel.watching:
-                channel.append(lane, start, end, size)
+                channel.append(start, end, size)
                 channel.message_count += end - start
-            channel.advance()
-        if not flowing:
-            self.advance()
+        self.advance_all()
+
+    async def save(self) -> None:
+        self.changed()
+        await self.broker.save()
 
     def advance(self) -> None:
         if self.deleted:
@@ -174,7 +172,7 @@ class Topic(Queue):
             channel = Channel(self, name, SavedChannel(), watching=watching)
             channel.flight.meter(self.rejects)
             self._add(channel)
-            if channel.stored:
+            if channel.durable:
                 channel.created_in = self.broker.checkpoints.next
             logger.info("%s created", channel.label)
             self.broker.announce(self.name, name, True)
@@ -199,11 +197,6 @@ class Topic(Queue):
         self.changed()
         if self.ephemeral and not self.channels and not self.deleted and not (channel.watching and self.depth):
             self.broker.delete_topic(self)
-
-    def set_paused(self, paused: bool) -> None:
-        self.paused = paused
-        self.changed()
-        self.advance()
 
     def configure(self, overrides: Settings) -> None:
         self.overrides = overrides

@@ -30,7 +30,7 @@ async def mpub(node: Node, request: Request) -> Response:
         if max(map(len, bodies), default=0) > options.max_msg_size:
             raise HttpError(413, "MSG_TOO_BIG")
     if not bodies:
-        await node.broker.stored(node.broker.topic(topic))
+        await node.broker.topic(topic).stored()
         return Response(b"OK")
     return _stage(node, request, topic, bodies)
 

@@ -34,7 +34,8 @@ class RequestReader:
 
     def _new_parser(self) -> httptools.HttpRequestParser:
         parser = httptools.HttpRequestParser(self)
-        parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True)  # as Go: `printf 'GET /ping ...\n\n'`
+        # As in Go, lines may end in a bare LF, which llhttp takes only with both of these.
+        parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True, lenient_optional_lf_after_cr=True)
         return parser
 
     def feed(self, data: bytes) -> None:

@@ -14,7 +14,7 @@ from trio_nsqd.storage.database import Database, refuse_newer
 from trio_nsqd.storage.disk import Disk
 from trio_nsqd.storage.ids import SEQUENCE, first_sequence
 from trio_nsqd.storage.recovery import Segments, list_segments, recover
-from trio_nsqd.storage.rows import LogRow, NodeRow, SavedTopic, SpansRow, TopicRow
+from trio_nsqd.storage.rows import LogRow, NodeRow, Reserved, SavedTopic, SpansRow, TopicRow
 from trio_nsqd.storage.run import LANES
 from trio_nsqd.storage.segment import Segment
 
@@ -30,9 +30,20 @@ class Contents:
 
     name: str = ""
     spans: list[Span] = attrs.Factory(list)
-    bytes_before: int = 0
-    bytes_after: int = 0
+    holes: list[Reserved] = attrs.Factory(list)  # between those
+    bytes: int = 0  # of the bodies that are there
+    bytes_after: int = 0  # of all that the log ever held
     last_sequence: int = 0
+
+    def add(self, first: int, count: int, bytes_before: int, size: int) -> None:
+        start = first
+        if self.spans and self.spans[-1][1] == first:
+            start = self.spans.pop()[0]
+        elif self.spans:
+            self.holes.append(Reserved(self.spans[-1][1], first, bytes_before - self.bytes_after))
+        self.spans.append((start, first + count))
+        self.bytes += size
+        self.bytes_after = bytes_before + size
 
 
 class Check:
@@ -82,10 +93,7 @@ class Check:
             at = end
             contents.last_sequence = max(contents.last_sequence, (first_id & SEQUENCE) + count)
             if limit is None or first < limit:
-                spans = contents.spans
-                contents.bytes_before = contents.bytes_before if spans else before
-                contents.bytes_after = before + segment.body_bytes(first, count, len(record))
-                spans.append((spans.pop()[0] if spans and spans[-1][1] == first else first, first + count))
+                contents.add(first, count, before, segment.body_bytes(first, count, len(record)))
                 self.messages += count
             if end - reported > _WINDOW:
                 progress(end - reported)
@@ -156,11 +164,13 @@ class Check:
             end = max([old.end, *(end for _, end in contents.spans), *(segment.first for segment in segments)])
             serial = max([old.serial, *(segment.serial + 1 for segment in segments)])
             start = contents.spans[0][0] if contents.spans else end
-            row.logs.append(LogRow(start, end, max(old.bytes, contents.bytes_after), serial))
-            row.backlog.append(SpansRow(contents.spans, contents.bytes_after - contents.bytes_before))
+            size = max(old.bytes, contents.bytes_after)
+            row.logs.append(attrs.evolve(old, start=start, end=end, bytes=size, serial=serial))
+            row.backlog.append(SpansRow(contents.spans, contents.bytes))
             # So that a seek does not take what was deleted long ago for damage.
-            edges = zip(contents.spans, [*(start for start, _ in contents.spans[1:]), end], strict=False)
-            row.reserved += [rows.Reserved(span[1], after, 0) for span, after in edges if after > span[1]]
+            row.reserved += contents.holes
+            if contents.spans and contents.spans[-1][1] < end:
+                row.reserved.append(Reserved(contents.spans[-1][1], end, size - contents.bytes_after))
         return row
 
     def _replace_database(self, changes: rows.Changes) -> None:
@@ -174,7 +184,7 @@ class Check:
                 new.write(database.encode(changes))
         except sqlite3.Error as error:
             raise StartupError(f"cannot write a new state database: {error}") from None
-        for name in (database.NAME, f"{database.NAME}-wal"):
+        for name in (database.NAME, f"{database.NAME}-journal"):
             if name in disk.sizes():
                 disk.rename(name, f"{name}.{stamp}.damaged")
         disk.sync_folder()

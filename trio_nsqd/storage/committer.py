@@ -2,9 +2,10 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Protocol
 
 import attrs
 import trio
@@ -12,6 +13,7 @@ import trio
 from trio_nsqd.protocol import frames
 from trio_nsqd.protocol.frames import Bytes
 from trio_nsqd.storage.log import Log
+from trio_nsqd.storage.rows import Era
 from trio_nsqd.storage.run import Run
 from trio_nsqd.storage.segment import Segment
 from trio_nsqd.storage.volume import SYNC_BUCKETS
@@ -54,19 +56,27 @@ class _Staged:
     size: int = 0
 
 
-class Committer:
-    """Appends to one log. `on_commit` hears of messages once their OK is due, and no sooner."""
+class Owner(Protocol):
+    """The topic whose log it is. Waiting raises OSError if a checkpoint fails."""
 
-    def __init__(
-        self,
-        log: Log,
-        on_commit: Callable[[int, int, int], None],
-        topic_stored: Callable[[], Awaitable[None]],
-    ) -> None:
+    def committed(self, start: int, end: int, size: int) -> None:
+        """Hear of messages once their OK is due, and no sooner."""
+
+    async def stored(self) -> None:
+        """Wait until the topic's existence is on disk."""
+
+    async def save(self) -> None:
+        """Wait until its present state is."""
+
+
+class Committer:
+    """Appends to one log."""
+
+    def __init__(self, log: Log, owner: Owner) -> None:
         self.pending_bytes = 0  # staged or being written
         self.last_commit = trio.current_time()
         self._log, self._volume = log, log.volume
-        self._on_commit, self._topic_stored = on_commit, topic_stored
+        self._owner = owner
         self._staged: list[_Staged] = []
         self._commit = Commit()
         self._ids = range(0)
@@ -116,20 +126,24 @@ class Committer:
 
     async def _write_staged(self) -> None:
         staged, commit, self._staged, self._commit = self._staged, self._commit, [], Commit()
-        log, volume = self._log, self._volume
+        log, volume, now = self._log, self._volume, self._volume.wall_clock()
         size = count = 0
         failure = None
         for record in staged:
             size += record.size
             count += len(record.bodies)
         try:
+            latest, log.latest = log.latest, now
+            if now < latest:  # the clock stepped back, which a seek by time must know even after a crash
+                log.eras.append(Era(log.end, latest))
+                await self._owner.save()
             if len(self._ids) < count:
                 self._ids = volume.ids.block(count)
             first_id, self._ids = self._ids[0], self._ids[count:]
             if count > _MANY:
-                runs = await volume.disk.run(partial(self._frame, staged, first_id))
+                runs = await volume.disk.run(partial(self._frame, staged, first_id, now))
             else:
-                runs = self._frame(staged, first_id)
+                runs = self._frame(staged, first_id, now)
             segment = log.active
             # Space comes back a segment at a time, so on a small disk keep them small.
             if not segment or segment.size >= min(volume.segment_size, volume.health.free // 4):
@@ -159,7 +173,7 @@ class Committer:
         if volume.durable and not volume.sync_before_ack:
             self._sync_later(segment, count)
         log.fresh = runs
-        self._on_commit(start, log.end, size)
+        self._owner.committed(start, log.end, size)
         log.fresh = ()
         commit.settle(None)
 
@@ -168,8 +182,8 @@ class Committer:
         commit, self._staged, self._commit, self.pending_bytes = self._commit, [], Commit(), 0
         commit.settle(failure)
 
-    def _frame(self, staged: Sequence[_Staged], first_id: int) -> list[Run]:
-        now, position, before = self._volume.wall_clock(), self._log.end, self._log.bytes
+    def _frame(self, staged: Sequence[_Staged], first_id: int, now: int) -> list[Run]:
+        position, before = self._log.end, self._log.bytes
         runs = []
         for record in staged:
             sizes = list(map(len, record.bodies))
@@ -184,7 +198,7 @@ class Committer:
     async def _roll(self) -> Segment:
         log, disk = self._log, self._volume.disk
         log.seal()
-        await self._topic_stored()  # or recovery would not know whose file this is
+        await self._owner.stored()  # or recovery would not know whose file this is
         segment = log.new_segment(log.end)
 
         def create() -> None:

@@ -51,7 +51,7 @@ class Database:
     def __init__(self, disk: Disk, name: str = NAME) -> None:
         self._sql = disk.connect(name)
         try:
-            self._sql.execute("PRAGMA locking_mode = EXCLUSIVE")  # no shared-memory file to run out of room
+            self._sql.execute("PRAGMA locking_mode = EXCLUSIVE")  # fewer system calls; the folder is locked anyway
             self.version: int = self._sql.execute("PRAGMA user_version").fetchone()[0]
             refuse_newer(self.version, name)
         except BaseException:
@@ -62,23 +62,20 @@ class Database:
         self._sql.close()
 
     def prepare(self) -> None:
-        """Get ready to write."""
+        """Get ready to write.
+
+        No write-ahead log: SQLite takes damage to one for its end, and silently forgets the later commits.
+        """
         self._sql.executescript(
             """
             PRAGMA auto_vacuum = FULL;
-            PRAGMA journal_mode = WAL;
+            PRAGMA journal_mode = PERSIST;
             PRAGMA synchronous = FULL;
             PRAGMA fullfsync = ON;
             PRAGMA temp_store = MEMORY;
-            PRAGMA wal_autocheckpoint = 256;
             PRAGMA journal_size_limit = 2097152;
             """
         )
-
-    def consolidate(self) -> None:
-        """Move commits into the main file, so that losing the write-ahead log cannot undo an ID reservation."""
-        with suppress(sqlite3.OperationalError):  # on a full disk
-            self._sql.execute("PRAGMA wal_checkpoint")
 
     def _scan(self, order: str) -> Iterator[tuple[str, bytes | None]]:
         query = f"SELECT CAST(key AS BLOB), checksum, CAST(data AS BLOB) FROM state ORDER BY rowid {order}"

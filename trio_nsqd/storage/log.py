@@ -21,6 +21,7 @@ class Log:
         self.volume = volume
         self.topic, self.name = topic, name
         self.start, self.end, self.bytes = row.start, row.end, row.bytes
+        self.latest, self.eras = row.latest, row.eras
         self.segments = segments
         self.active: Segment | None = None  # the last segment, while it takes appends
         self.fresh: Sequence[Run] = ()  # what was just committed, while channels are being told of it
@@ -32,7 +33,8 @@ class Log:
 
     def row(self) -> LogRow:
         serial = self.active.serial if self.active else self._sealed
-        return LogRow(self.start, self.end, self.bytes, serial, self.synced)
+        self.eras = [era for era in self.eras if era.end > self.start]
+        return LogRow(self.start, self.end, self.bytes, serial, self.synced, self.latest, [*self.eras])
 
     def new_segment(self, first: int) -> Segment:
         self._serial += 1

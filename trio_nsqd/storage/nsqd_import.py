@@ -18,7 +18,7 @@ from trio_nsqd.protocol import frames, names
 from trio_nsqd.storage import entries, nsqd_format, rows
 from trio_nsqd.storage.folder import SUBFOLDER, sync_path
 from trio_nsqd.storage.nsqd_format import Message
-from trio_nsqd.storage.rows import Changes, Page, Reserved, SavedChannel, SavedTopic, SpansRow
+from trio_nsqd.storage.rows import Changes, Era, Page, Reserved, SavedChannel, SavedTopic, SpansRow
 from trio_nsqd.storage.run import Run
 from trio_nsqd.storage.segment import Segment
 from trio_nsqd.storage.store import Store
@@ -145,9 +145,11 @@ class _Import:
         start, bytes_before = log.end, log.bytes
         backlog, pages = SpansRow(), defaultdict(list)
         now = self._store.volume.wall_clock() // 1_000_000
+        latest, ordered = 0, True
         batches = _batches(nsqd_format.read_queue(self._folder, queue, self._numbers[queue]))
         while batch := await self._disk.run(partial(next, batches, None)):
-            for position, (_, attempts, _, body) in enumerate(batch, log.end):
+            for position, (timestamp, attempts, _, body) in enumerate(batch, log.end):
+                latest, ordered = max(latest, timestamp), ordered and timestamp >= latest
                 if attempts and channel:
                     entry = entries.pack(now, position, len(body), min(attempts, frames.MAX_ATTEMPTS), entries.READY)
                     pages[position >> entries.PAGE_BITS].append(entry)
@@ -158,6 +160,8 @@ class _Import:
             await self._disk.run(partial(self._append, topic, batch))
             self._report(queue)
             await trio.lowlevel.checkpoint()
+        if log.end > start:
+            log.eras.append(Era(log.end, latest, ordered))
         if channel is None:
             topic.row.backlog[0] = backlog
             return

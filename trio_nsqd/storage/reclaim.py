@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Iterable
 from functools import partial
 
-import trio
-
 from trio_nsqd.storage import entries
 from trio_nsqd.storage.committer import Committer
 from trio_nsqd.storage.log import Log
@@ -14,7 +12,6 @@ from trio_nsqd.storage.segment import Segment, stored_size
 
 UNFINISHED = ".unfinished"  # the ending of a file that counts for nothing until it is renamed
 
-_PATIENCE = 4.0  # most stragglers finish by themselves within this
 _MOST_STRAGGLERS = 20_000
 _IDLE = 2.0
 _WORTH_ROLLING_IDLE, _WORTH_ROLLING = 64 << 10, 16 << 20
@@ -30,29 +27,26 @@ class Reclaimer:
         self._log, self._committer = log, committer
         self.busy = False
 
-    def plan(self, pins: Pins, now: float) -> tuple[Plan, float]:
-        """What can go from below the log's start, and when to ask again even if nothing changes."""
-        log, again = self._log, self._roll_if_consumed(now)
+    def plan(self, pins: Pins, *, rewrite: bool) -> tuple[Plan, bool]:
+        """What can go from below the log's start, and whether that leaves a segment unjudged."""
         if self.busy:
-            return {}, now + 0.25
+            return {}, True
+        log, unjudged = self._log, False
         plan: Plan = {}
-        patience = _PATIENCE if log.volume.durable else 0.1
         for segment in log.segments:
             if segment is log.active or segment.end > log.start:
                 break
             if next(iter(pins(segment.first, segment.end)), None) is None:
                 plan[segment] = []
-            elif segment.review_at is None or now < segment.review_at:
-                segment.review_at = segment.review_at or now + patience
-                again = min(again, segment.review_at)
+            elif not rewrite:
+                unjudged = True
             elif stragglers := _few(pins(segment.first, segment.end), segment.size // 4):
                 plan[segment] = stragglers
-            else:
-                segment.review_at = None  # too many; look again only after something changes
         self.busy = bool(plan)
-        return plan, again
+        return plan, unjudged
 
-    def _roll_if_consumed(self, now: float) -> float:
+    def roll_if_consumed(self, now: float) -> float:
+        """So that an idle topic gives its space back. Returns when to call again."""
         log, idle_at = self._log, self._committer.last_commit + _IDLE
         if not log.active or log.start < log.end or self._committer.pending_bytes:
             return math.inf
@@ -64,20 +58,24 @@ class Reclaimer:
         log.seal()
         return math.inf
 
-    async def carry_out(self, plan: Plan) -> None:
-        log, disk = self._log, self._log.volume.disk
+    async def carry_out(self, plan: Plan) -> bool:
+        """False if some of it failed, and should be planned again."""
+        log, disk, complete = self._log, self._log.volume.disk, True
         for segment, keep in plan.items():
             try:
-                smaller = [await self._rewrite(segment, keep)] if keep else []
-                index = log.segments.index(segment)
-                log.segments[index : index + 1] = smaller
-                log.shelf.discard(segment.first, segment.end)
+                if keep:
+                    smaller = await self._rewrite(segment, keep)
+                    log.segments[log.segments.index(segment)] = smaller
                 await disk.run(partial(disk.remove, segment.name))
+                if not keep:
+                    log.segments.remove(segment)
+                log.shelf.discard(segment.first, segment.end)
             except OSError as error:
                 log.volume.health.report(f"free space in topic {log.name}", error)
-                segment.review_at = trio.current_time() + _PATIENCE
+                complete = False
         log.volume.health.space_was_freed()
         self.busy = False
+        return complete
 
     async def _rewrite(self, segment: Segment, positions: list[int]) -> Segment:
         """A segment with only those positions, in the same format, which takes the other's place."""

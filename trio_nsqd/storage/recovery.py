@@ -54,6 +54,7 @@ def recover_log(disk: Disk, row: LogRow, segments: list[Segment], backlog: Spans
             # Records past the next segment's start come from a write that failed.
             if size == row.bytes and (last := segment.last_record(disk)) and last.end > row.end:
                 end = max(end, min(last.end, last.end if limit is None else limit))
+                row.latest = last.timestamp(last.end - 1)
                 size = last.bytes_before + last.bytes_to(max(last.first, min(last.end, end)))
         limit = segment.first
     for segment, following in zip(segments, [*segments[1:], None], strict=False):

@@ -27,6 +27,15 @@ class SpansRow:
     bytes: int = 0
 
 
+@attrs.frozen
+class Era:
+    """A stretch of a log after which timestamps fall: the clock stepped back, or an imported queue ended."""
+
+    end: int
+    latest: int  # timestamp
+    ordered: bool = True  # whether timestamps rise within it
+
+
 @attrs.define
 class LogRow:
     start: int  # no backlog begins below this, and none can be made to
@@ -34,6 +43,8 @@ class LogRow:
     bytes: int = 0  # of all bodies ever appended
     serial: int = 0  # files from this one on may hold records past `end`
     synced: bool = True  # whether the files before that one are known to be on disk
+    latest: int = 0  # the last timestamp
+    eras: list[Era] = attrs.Factory(list)
 
 
 @attrs.frozen

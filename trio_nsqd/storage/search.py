@@ -1,17 +1,31 @@
-"""Finding a position in a log by time or by ID. Both rise with position, so both are a bisection."""
+"""Finding a position in a log by time or by ID."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from trio_nsqd.storage.ids import SEQUENCE
 from trio_nsqd.storage.log import Log
 from trio_nsqd.storage.run import Run
 
+Mark = tuple[int, int]  # a position, and the size of all bodies ahead of it
 
-async def first_since(log: Log, timestamp: int) -> tuple[int, int]:
-    """The first retained position published at or after `timestamp`, and the bytes the log held before it."""
-    low, high = log.start, log.end
-    found = high, log.bytes
+
+async def first_since(log: Log, timestamp: int, foreign: Container[int] = ()) -> Mark:
+    """A retained position ahead of which nothing was published at or after `timestamp`: the last such, but
+    in an era that is not in order. Eras that end at a `foreign` position do not count.
+    """
+    low = log.start
+    for era in log.eras:
+        wanted = era.latest >= timestamp and era.end not in foreign
+        if wanted and (mark := await _bisect(log, low, era.end, timestamp if era.ordered else 0)):
+            return mark
+        low = max(low, era.end)
+    end = log.end, log.bytes
+    return await _bisect(log, low, log.end, timestamp) or end
+
+
+async def _bisect(log: Log, low: int, high: int, timestamp: int) -> Mark | None:
+    found = None
     while (low := max(low, log.start)) < high:
         middle = (low + high) // 2
         run = await log.fetch(middle)

@@ -57,7 +57,6 @@ class Segment:
     size: int = _HEADER.size  # of the part that may be read
     name: str = attrs.field(init=False)
     end: int = attrs.field(init=False)  # records from this position on, if any, were never acknowledged
-    review_at: float | None = None  # when to look again at the stragglers that keep it
     _marker: bytes = attrs.field(init=False)
     _marks: list[int] = attrs.field(init=False)  # position and offset of some records, packed, sorted
 

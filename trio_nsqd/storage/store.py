@@ -121,7 +121,6 @@ class Store:
         await disk.run(partial(_remove, disk, leftovers))
         await disk.run(partial(self._with_room, self._database.prepare))
         await self.save({})
-        await disk.run(self._database.consolidate)
         await disk.run(disk.sync_folder)
 
 

@@ -28,8 +28,7 @@ class Workers:
     async def run(self, job: Callable[[], T]) -> T:
         await lowlevel.checkpoint_if_cancelled()
         if self._jobs == self._threads < self._limit:
-            threading.Thread(target=self._work, name="trio-nsqd disk", daemon=True).start()
-            self._threads += 1
+            self._add_thread()
         self._jobs += 1
         self._orders.put((job, lowlevel.current_trio_token(), lowlevel.current_task()))
         try:
@@ -37,6 +36,14 @@ class Workers:
         finally:
             self._jobs -= 1
         return result
+
+    def _add_thread(self) -> None:
+        try:
+            threading.Thread(target=self._work, name="trio-nsqd disk", daemon=True).start()
+            self._threads += 1
+        except RuntimeError:  # at the limit on tasks, the job can wait for a thread that we have
+            if not self._threads:
+                raise
 
     def close(self) -> None:
         for _ in range(self._threads):

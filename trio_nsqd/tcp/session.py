@@ -166,8 +166,8 @@ class Session:
         channel.subscribe(consumer)
         self.state, self.subscription = State.SUBSCRIBED, (channel, consumer)
         try:
-            await self._broker.stored(channel.topic)
-            await self._broker.stored(channel)
+            await channel.topic.stored()
+            await channel.stored()
         except OSError as error:
             raise ClientError("E_SUB_FAILED", f"SUB failed {error.strerror}") from None
         self._reply(frames.OK)
