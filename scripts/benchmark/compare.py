@@ -29,7 +29,16 @@ MATCHES = {
         ("--ack=write",),
         (),
         {"mpub": 4, "pipelined": 5, "drain": 5, "drain-singles": 2, "through": 2, "channels": 3}
-        | {"tls": 1.5, "snappy": 1.5, "deflate": 1.5, "auth": None, "requeue": 1, "deferred": 1, "producers": 1}
+        | {
+            "configured": None,
+            "tls": 1.5,
+            "snappy": 1.5,
+            "deflate": 1.5,
+            "auth": None,
+            "requeue": 1,
+            "deferred": 1,
+            "producers": 1,
+        }
         | {"rdy1": 0.8, "large": 0.7, "http": 0.7, "http-auth": None, "http-mpub": None, "lone": 0.6, "latency": 50},
     ),
     "timer": Match(

@@ -38,11 +38,13 @@ class Workload:
     slow_consumers: int = 0
     rate: int = 0  # publish this many a second, and measure latency
     flags: tuple = ()
+    our_flags: tuple = ()
 
 
 _ONE = {"verb": "PUB", "batches": (1,)}
 _PIPELINED = {**_ONE, "producers": 4, "window": 64}
 _THROUGH = {"consumers": 2, "count": 1_000_000}
+_FEATURES = ("--max-attempts=5", "--ttl=1h", "--max-bytes=10GB", "--retain=1h")
 _TRACKING = ("--e2e-processing-latency-percentile=0.5,0.99",)
 
 WORKLOADS = {
@@ -57,13 +59,18 @@ WORKLOADS = {
     "tls": Workload(title="MPUB to consumer, TLS", transport="tls", consumers=2, count=600_000),
     "snappy": Workload(title="MPUB to consumer, snappy", transport="snappy", consumers=2, count=400_000),
     "deflate": Workload(title="MPUB to consumer, deflate", transport="deflate", consumers=2, count=200_000),
+    "configured": Workload(
+        title="MPUB to consumer, dead letters, TTL, cap and retention on", our_flags=_FEATURES, **_THROUGH
+    ),
     "auth": Workload(title="MPUB to consumer, auth on", auth=True, **_THROUGH),
     "requeue": Workload(title="Every message requeued once", requeue=True, consumers=2, count=400_000),
     "deferred": Workload(
         title="Every message deferred", count=400_000, consumers=2, delay=50, **_PIPELINED | {"verb": "DPUB"}
     ),
     "producers": Workload(title="64 producers, one PUB at a time", count=128_000, producers=64, **_ONE),
-    "topics": Workload(title="The same over 64 topics", count=64_000, producers=64, topics=64, **_ONE),
+    "topics": Workload(
+        title="64 producers on 64 topics, one PUB at a time", count=64_000, producers=64, topics=64, **_ONE
+    ),
     "rdy1": Workload(title="32 consumers at RDY 1", count=128_000, consumers=32, ready=1, backlog=True),
     "large": Workload(title="64 kB bodies, to a consumer", count=12_000, consumers=2, sizes=(65536, 65536), **_ONE),
     "http": Workload(title="HTTP /pub, 32 connections", count=96_000, verb="/pub", batches=(1,), producers=32),
@@ -136,7 +143,7 @@ def _auth_server():
 
 
 def _flags(work, ours, stack):
-    flags = list(work.flags)
+    flags = [*work.flags, *work.our_flags * ours]
     if work.transport == "tls":
         pem = f"{stack.enter_context(tempfile.TemporaryDirectory())}/server.pem"
         trustme.CA().issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(pem)

@@ -16,7 +16,7 @@ from trio_nsqd.storage.run import Gap, Run, lane_of
 if TYPE_CHECKING:
     from trio_nsqd.broker.broker import Broker
 
-SLICE = 5000  # messages handled one by one before other tasks get a turn
+SLICE = 2000  # messages handled one by one before other tasks get a turn
 
 
 class Queue(ABC):

@@ -3,6 +3,7 @@
 import gc
 import resource
 import signal
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
@@ -22,9 +23,10 @@ def serve(load: Callable[[], Options]) -> int:
     with suppress(ValueError, OSError):  # as Go does
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # The hot paths make no cycles, and a collection's pause grows with all that is alive.
+    # A collection's pause grows with all that it must look at, and the hot paths make no cycles.
     gc.freeze()
     gc.set_threshold(5000, 10, 10)
+    sys.setswitchinterval(0.002)  # after each system call, the loop may wait this long for a thread to yield the GIL
     try:
         return trio.run(_Process(options, load).run)
     except Exception:

@@ -1,6 +1,7 @@
 """Snappy's framing format."""
 
 import struct
+from functools import lru_cache
 
 import cramjam
 
@@ -11,6 +12,13 @@ _IDENTIFIER = b"\xff\x06\x00\x00sNaPpY"
 _LARGEST_CHUNK = 80 << 10  # 64 KiB of data, at its least compressible
 _AT_ONCE = 32 << 10  # snappy expands at most 22 times
 _read_header = struct.Struct("<I").unpack_from
+
+
+def _compress(data: Bytes) -> bytes:
+    return bytes(cramjam.snappy.compress(data))
+
+
+_recall = lru_cache(maxsize=16)(_compress)  # each call sets up an encoder, which for an OK is all of the cost
 
 
 class Snappy(Layer):
@@ -42,4 +50,4 @@ class Snappy(Layer):
         return decoded
 
     def encode(self, data: Bytes) -> bytes:
-        return bytes(cramjam.snappy.compress(data))
+        return _recall(data) if isinstance(data, bytes) and len(data) < 32 else _compress(data)

@@ -85,15 +85,13 @@ class Check:
             refuse_newer(header[0], segment.name)
             contents.name = header[1] if names.is_valid(header[1]) else contents.name
         at, reported = len(Segment.header("")), 0
-        for start, end, count, first, first_id, before, record in segment.records(
-            self._disk, at, segment.size, _WINDOW
-        ):
+        for start, end, count, first, first_id, before, _ in segment.records(self._disk, at, segment.size, _WINDOW):
             if start > at:
                 self.problems.append(f"{segment.name} is damaged from byte {at} to {start}")
             at = end
             contents.last_sequence = max(contents.last_sequence, (first_id & SEQUENCE) + count)
             if limit is None or first < limit:
-                contents.add(first, count, before, segment.body_bytes(first, count, len(record)))
+                contents.add(first, count, before, segment.body_bytes(first, count, end - start))
                 self.messages += count
             if end - reported > _WINDOW:
                 progress(end - reported)

@@ -31,7 +31,7 @@ _LONGEST_WINDOW = 1 << 20
 _MOST_MARKS = 2048, 32768  # by lane: deferred messages are read in any order, and each costs memory anyway
 _OFFSET_BITS = 40
 
-# Where it starts and ends in the file, count, first position, first ID, bytes before, and its bytes.
+# Where it starts and ends in the file, count, first position, first ID, bytes before, and all after its seal.
 Record = tuple[int, int, int, int, int, int, memoryview]
 
 
@@ -126,8 +126,8 @@ class Segment:
         head, seal, unpack = _RECORD.size, _SEAL.size, _RECORD.unpack_from
         while offset < stop:
             data = disk.read(name, offset, min(window + head, size - offset), wait=wait)
-            view = memoryview(data)
-            last = min(len(view) - head + 1, stop - offset)
+            view, available = memoryview(data), len(data)
+            last = min(available - head + 1, stop - offset)
             if last <= 0:
                 return
             at = 0
@@ -135,11 +135,11 @@ class Segment:
                 found, checksum, length, count, first, first_id, before = unpack(view, at)
                 start = offset + at
                 if found == marker and head < length <= size - start:
-                    record = view[at : at + length]
-                    if len(record) < length:
-                        record = memoryview(disk.read(name, start, length, wait=wait))
-                    if xxh3_64_intdigest(record[seal:], salt ^ start) == checksum:
-                        yield start, start + length, count, first, first_id, before, record
+                    sealed = view[at + seal : at + length]
+                    if at + length > available:
+                        sealed = memoryview(disk.read(name, start + seal, length - seal, wait=wait))
+                    if xxh3_64_intdigest(sealed, salt ^ start) == checksum:
+                        yield start, start + length, count, first, first_id, before, sealed
                         at += length
                         continue
                 at = data.find(marker, at + 1)
@@ -215,15 +215,17 @@ class Segment:
             raise BlockingIOError
         return Gap(position, resume_position, self._keep_aside(disk, low, resume))
 
-    def _join(self, records: list[Record]) -> Run:
+    @staticmethod
+    def _join(records: list[Record]) -> Run:
         _, _, _, first, first_id, before, _ = records[0]
-        head, width = _RECORD.size, 12 if first >= LATER else 4
-        sizes, dues = array("I"), array("q")
-        sizes.frombytes(b"".join([r[6][head : head + 4 * r[2]] for r in records]))
-        if first >= LATER:
-            dues.frombytes(b"".join([r[6][head + 4 * r[2] : head + 12 * r[2]] for r in records]))
-        data = b"".join([r[6][head + width * r[2] :] for r in records])
-        return Run(first, first + len(sizes), first_id, before, _little_endian(sizes), _little_endian(dues), data)
+        head, width, end = _FIELDS.size, 12 if first >= LATER else 4, records[-1][3] + records[-1][2]
+        frames = [r[6][head + width * r[2] :] for r in records]
+        if end - first == len(records):  # as publishers that wait for each OK leave them
+            sizes = array("I", [len(frame) - HEAD_SIZE for frame in frames])
+        else:
+            sizes = _little_endian(array("I", b"".join([r[6][head : head + 4 * r[2]] for r in records])))
+        dues = b"".join([r[6][head + 4 * r[2] : head + 12 * r[2]] for r in records]) if first >= LATER else b""
+        return Run(first, end, first_id, before, sizes, _little_endian(array("q", dues)), b"".join(frames))
 
     def _keep_aside(self, disk: Disk, start: int, end: int) -> str:
         """Copy damaged bytes to a file of their own, which nothing deletes, and say what was done."""
