@@ -6,9 +6,10 @@ import zlib
 from trio_nsqd.net.deflate import Deflate
 from trio_nsqd.net.snappy import Snappy
 from trio_nsqd.protocol import frames
+from trio_nsqd.protocol.bodies import Limits
 from trio_nsqd.protocol.commands import Answer, Publish
 from trio_nsqd.protocol.errors import ClientError
-from trio_nsqd.protocol.parser import Limits, Parser
+from trio_nsqd.protocol.parser import Parser
 from trio_nsqd.storage.disk import MemoryDisk
 from trio_nsqd.storage.run import LATER, Run
 from trio_nsqd.storage.segment import Segment

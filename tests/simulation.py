@@ -1,5 +1,6 @@
 """The real daemon under seeded random clients, admin calls, disk faults and crashes, judged by `Model`."""
 
+import base64
 import errno
 import itertools
 import logging
@@ -326,6 +327,18 @@ class Simulation:
     def check_for_gaps(self):
         assert self.may_be_damaged or not self.rig.node.statistics().dropped["damaged"], "a log has a gap"
 
+    async def peek(self, stats):
+        """It shows only a channel's own unfinished messages, and all its dead letters."""
+        name = self.rng.choice(TOPICS)
+        for counts in stats[name]["channels"]:
+            state, channel = self.rng.choice(["ready", "in_flight", "deferred", "dead"]), counts["channel_name"]
+            reply = await self.rig.http(f"GET /channel/peek?topic={name}&channel={channel}&state={state}&limit=1000")
+            if reply.status == 200 and not self.image:
+                claims, messages = self.model.topics[name].channels[channel].claims, reply.json["messages"]
+                assert all(claims[base64.b64decode(m["body_base64"])].finished_at is None for m in messages)
+                if state == "dead" and not (self.may_be_damaged or self.model.topics[name].lossy):
+                    assert len(messages) >= counts["dead_count"]
+
     async def audit(self):
         await self.settle()
         stats = await self.rig.topics()
@@ -339,6 +352,7 @@ class Simulation:
                 assert self.balances.setdefault(key, balance(counts)) == balance(counts), f"{key} miscounted"
                 connected = [c for c in self.consumers if (c.topic, c.channel) == key and not c.client.closed]
                 assert counts["client_count"] == len(connected), f"{key} has a consumer that is gone"
+        await self.peek(stats)
         return stats
 
     async def drain(self):

@@ -56,8 +56,8 @@ class Channel(Queue):
 
     def _restore(self, saved: SavedChannel) -> None:
         shift = self.broker.wall.epoch() << entries.TIME_SHIFT
-        pages = {number: page for number, page in saved.pages.items() if number != entries.IN_FLIGHT_PAGE}
-        self.held.restore(entry - shift for page in pages.values() for entry in rows.decode_page(page))
+        pages = (page for number, page in saved.pages.items() if number != entries.IN_FLIGHT_PAGE)
+        self.held.restore(entry - shift for page in pages for entry in rows.decode_page(page))
         if self._stored_flight:
             orphans = rows.decode_page(saved.pages[entries.IN_FLIGHT_PAGE])
             self.flight.hold((entry - shift) & ~STATE | READY for entry in sorted(orphans))

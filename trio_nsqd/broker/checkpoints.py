@@ -61,18 +61,13 @@ class Checkpoints:
         async with self._lock:
             number, self.next = self.next, self.next + 1
             topics, self._topics = self._topics, {}
-            changes, self._changes = self._changes, {}
             plans = {}
             for index, topic in enumerate(topics, 1):
                 if not topic.deleted:
-                    # A channel deleted and made again must lose its old rows before it writes new ones.
-                    changes |= self._changes
-                    self._changes.clear()
-                    plans[topic] = topic.snapshot(changes)
+                    plans[topic] = topic.snapshot(self._changes)
                 if index % _TOPICS_AT_ONCE == 0:
                     await trio.lowlevel.checkpoint()
-            changes |= self._changes
-            self._changes.clear()
+            changes, self._changes = self._changes, {}
             try:
                 await self._store.save(changes, last=last)
             except OSError as error:

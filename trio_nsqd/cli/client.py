@@ -1,101 +1,23 @@
-"""The small client behind the command-line tools."""
+"""The small TCP client behind `pub` and `tail`."""
 
-import inspect
 import os
 import socket
-import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from functools import partial, wraps
-from typing import Annotated, Any
+from typing import Any
 
-import attrs
 import msgspec
 import trio
-import typer
 
 from trio_nsqd import values
-from trio_nsqd.cli.flags import UsageError, variable
+from trio_nsqd.cli.flags import variable
+from trio_nsqd.cli.target import TIMEOUT, Target, ToolError, checked
 from trio_nsqd.net.stream import SocketStream
 from trio_nsqd.net.wire import Wire
-from trio_nsqd.protocol import frames, names
+from trio_nsqd.protocol import frames
 from trio_nsqd.version import VERSION
 
-_TIMEOUT = 10.0
 _SILENCE = 75.0  # two missed heartbeats, and a margin
-
-
-class ToolError(Exception):
-    """Exits with status 1."""
-
-
-def _option(name: str, metavar: str | None, help: str, **more: Any) -> Any:
-    return typer.Option(f"--{name}", metavar=metavar, help=help, **more)
-
-
-@attrs.frozen(kw_only=True)
-class Target:
-    """How to reach the daemon. Every tool takes these as flags."""
-
-    nsqd_tcp_address: Annotated[
-        str,
-        _option("nsqd-tcp-address", "ADDRESS", "HOST:PORT or socket path.", envvar=variable("nsqd-tcp-address")),
-    ] = "127.0.0.1:4150"
-    nsqd_http_address: Annotated[
-        str,
-        _option("nsqd-http-address", "ADDRESS", "The same for HTTP.", envvar=variable("nsqd-http-address")),
-    ] = "127.0.0.1:4151"
-    tls: Annotated[bool, _option("tls", None, "Use TLS. Each --tls-* flag implies it.")] = False
-    tls_root_ca_file: Annotated[str | None, _option("tls-root-ca-file", "PATH", "Authorities to trust.")] = None
-    tls_cert: Annotated[str | None, _option("tls-cert", "PATH", "A client certificate.")] = None
-    tls_key: Annotated[str | None, _option("tls-key", "PATH", "Its private key.")] = None
-    auth_secret: Annotated[
-        str | None, _option("auth-secret", "TEXT", "For the auth server.", envvar=variable("auth-secret"))
-    ] = attrs.field(default=None, repr=False)
-
-    def tls_context(self) -> ssl.SSLContext | None:
-        if self.tls_key and not self.tls_cert:
-            raise UsageError("--tls-key needs --tls-cert")
-        if not (self.tls or self.tls_root_ca_file or self.tls_cert):
-            return None
-        try:
-            context = ssl.create_default_context(cafile=self.tls_root_ca_file)
-            if self.tls_cert:
-                context.load_cert_chain(self.tls_cert, self.tls_key)
-        except OSError as error:
-            raise ToolError(f"cannot load the TLS files: {error}") from None
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        return context
-
-
-def tool(function: Callable[..., Awaitable[None]]) -> Callable[..., None]:
-    """Make a typer command of an async function whose first parameter is a `Target`."""
-    _, *own = inspect.signature(function).parameters.values()
-    shared = inspect.signature(Target).parameters
-
-    @wraps(function)
-    def command(**arguments: Any) -> None:
-        target = Target(**{name: arguments.pop(name) for name in shared})
-        try:
-            trio.run(partial(function, target, **arguments))
-        except BaseExceptionGroup as group:
-            raise group.exceptions[0] from None
-
-    command.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
-    return command
-
-
-def checked(what: str, text: str, parse: Callable[[str], Any]) -> Any:
-    try:
-        return parse(text)
-    except ValueError as error:
-        raise UsageError(f"invalid {what} {text!r}: {error}") from None
-
-
-def valid_name(text: str) -> str:
-    if not names.is_valid(text):
-        raise ValueError("expected 1 to 64 of a-z A-Z 0-9 . _ - and perhaps #ephemeral")
-    return text
 
 
 def sized(body: bytes) -> bytes:
@@ -174,7 +96,7 @@ class Connection:
 async def _dial(address: str) -> socket.socket:
     if checked("address", address, values.split_address):
         parts = values.host_and_port(address)
-        return await trio.to_thread.run_sync(socket.create_connection, parts, _TIMEOUT, abandon_on_cancel=True)
+        return await trio.to_thread.run_sync(socket.create_connection, parts, TIMEOUT, abandon_on_cancel=True)
     sock = socket.socket(socket.AF_UNIX)
     sock.connect(address)
     return sock
@@ -196,7 +118,7 @@ async def connect(target: Target, **identify: object) -> AsyncIterator[Connectio
         connection.identity = dict(identify)
         identify |= {"feature_negotiation": True, "tls_v1": bool(context)}
         try:
-            with trio.fail_after(_TIMEOUT):
+            with trio.fail_after(TIMEOUT):
                 reply = await connection.ask(frames.MAGIC + b"IDENTIFY\n" + sized(msgspec.json.encode(identify)))
                 connection.features = features = msgspec.json.decode(reply)
                 if context and not features["tls_v1"]:
@@ -211,31 +133,3 @@ async def connect(target: Target, **identify: object) -> AsyncIterator[Connectio
         except (trio.TooSlowError, trio.BrokenResourceError) as error:
             raise ToolError(f"{address}: {str(error) or 'no answer'}") from None
         yield connection
-
-
-async def call(target: Target, method: str, path: str, **query: object) -> Any:
-    """One request to the HTTP API, and its JSON."""
-    import httpx
-
-    address, context = target.nsqd_http_address, target.tls_context()
-    if "://" in address:
-        url, path_of_socket = address.rstrip("/"), None
-    else:
-        path_of_socket = None if checked("address", address, values.split_address) else address
-        url = f"{'https' if context else 'http'}://{'localhost' if path_of_socket else values.remote_address(address)}"
-    # Loading the system's authorities takes longer than the request, so plain HTTP gets an empty context.
-    verify = context or url.startswith("https:") or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    transport = httpx.AsyncHTTPTransport(verify, uds=path_of_socket)
-    params = {name: str(value) for name, value in query.items() if value is not None}
-    try:
-        async with httpx.AsyncClient(transport=transport, trust_env=False, timeout=6 * _TIMEOUT) as client:
-            response = await client.request(method, url + path, params=params)
-        answer = msgspec.json.decode(response.content or b"{}")
-    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, msgspec.MsgspecError) as error:
-        cause = str(error) or type(error).__name__
-        raise ToolError(f"no answer from {url} (--nsqd-http-address): {cause}") from None
-    if "https_port" in answer:
-        raise ToolError(f"the daemon requires TLS: pass --tls, and port {answer['https_port']} in --nsqd-http-address")
-    if response.status_code != 200:
-        raise ToolError(": ".join(filter(None, ("the daemon said", answer.get("message"), answer.get("detail")))))
-    return answer

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from trio_nsqd.cli import data, flags, operate, pub, stat, tail, unit
-from trio_nsqd.cli.client import ToolError
 from trio_nsqd.cli.flags import UsageError
+from trio_nsqd.cli.target import ToolError
 from trio_nsqd.logs import printable
 from trio_nsqd.options import StartupError
 from trio_nsqd.version import NSQ_VERSION, VERSION

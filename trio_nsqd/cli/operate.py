@@ -10,9 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from trio_nsqd import values
-from trio_nsqd.cli.client import Target, call, tool
+from trio_nsqd.cli.api import call
 from trio_nsqd.cli.flags import UsageError
 from trio_nsqd.cli.tail import for_terminal
+from trio_nsqd.cli.target import Target, tool
 
 TopicName = Annotated[str, typer.Argument(metavar="TOPIC")]
 ChannelName = Annotated[str, typer.Argument(metavar="CHANNEL")]

@@ -17,8 +17,9 @@ import trio
 import typer
 
 from trio_nsqd import values
-from trio_nsqd.cli.client import Connection, Target, ToolError, checked, connect, sized, tool, valid_name
+from trio_nsqd.cli.client import Connection, connect, sized
 from trio_nsqd.cli.flags import UsageError
+from trio_nsqd.cli.target import Target, ToolError, checked, tool, valid_name
 
 _READ_SIZE = 1 << 20
 _BATCH_SIZE = 128 << 10

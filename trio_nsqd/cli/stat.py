@@ -10,7 +10,8 @@ import trio
 import typer
 
 from trio_nsqd import values
-from trio_nsqd.cli.client import Target, call, checked, tool
+from trio_nsqd.cli.api import call
+from trio_nsqd.cli.target import Target, checked, tool
 from trio_nsqd.logs import printable
 
 _COLUMNS = (

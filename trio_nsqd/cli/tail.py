@@ -15,7 +15,8 @@ import msgspec
 import trio
 import typer
 
-from trio_nsqd.cli.client import Connection, Target, ToolError, checked, connect, sized, tool, valid_name
+from trio_nsqd.cli.client import Connection, connect, sized
+from trio_nsqd.cli.target import Target, ToolError, checked, tool, valid_name
 from trio_nsqd.logs import printable
 
 _ID_SIZE = 16

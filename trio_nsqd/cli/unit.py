@@ -15,7 +15,7 @@ import typer
 import trio_nsqd
 from trio_nsqd import values
 from trio_nsqd.cli import flags
-from trio_nsqd.cli.client import checked
+from trio_nsqd.cli.target import checked
 from trio_nsqd.integrations.systemd import SOCKET_NAMES
 from trio_nsqd.options import Options
 

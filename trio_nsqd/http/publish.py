@@ -6,9 +6,9 @@ from trio_nsqd.broker.topic import Refused
 from trio_nsqd.http import guard, params
 from trio_nsqd.http.messages import HttpError, Request, Response
 from trio_nsqd.node import Node
+from trio_nsqd.protocol.bodies import Limits, MultiBody
 from trio_nsqd.protocol.errors import ClientError
 from trio_nsqd.protocol.frames import Bytes
-from trio_nsqd.protocol.parser import Limits, MultiBody
 
 _MILLISECONDS = re.compile(r"\+?[0-9]{1,18}")
 

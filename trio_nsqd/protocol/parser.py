@@ -1,16 +1,13 @@
 """Bytes in, commands out."""
 
-import io
 import re
 import struct
 from binascii import unhexlify
 from collections.abc import Callable
 from functools import lru_cache, partial
-from itertools import repeat
-
-import attrs
 
 from trio_nsqd.protocol import names
+from trio_nsqd.protocol.bodies import Limits, MultiBody, check_size, read_size
 from trio_nsqd.protocol.commands import Answer, Command, Publish
 from trio_nsqd.protocol.errors import ClientError, shown
 from trio_nsqd.protocol.frames import MAGIC, Bytes
@@ -18,19 +15,11 @@ from trio_nsqd.protocol.frames import MAGIC, Bytes
 MAX_LINE = 16 << 10
 MAX_HANDSHAKE = 64 << 10  # of IDENTIFY or AUTH: megabytes of JSON would stall the event loop, before any auth
 
-_read_size = struct.Struct(">i").unpack_from
 _FINS = re.compile(rb"(?:FIN [0-9a-f]{16}\n)++").match
 _REQS = re.compile(rb"REQ [0-9a-f]{16}( [0-9]{1,18}\n)(?:REQ [0-9a-f]{16}\1)*+").match
 _OUR_ID = re.compile(rb"[0-9a-f]{16}").fullmatch
 _PUBLISHES = (b"PUB", b"MPUB", b"DPUB")
 _LARGE = 4096  # from this size on, a view of a body is cheaper than a copy
-
-
-@attrs.frozen
-class Limits:
-    message_size: int
-    body_size: int
-    defer_ms: int
 
 
 def parse_name(verb: str, kind: str, param: bytes) -> str:
@@ -80,70 +69,6 @@ def _ids(lines: bytes) -> tuple[int, ...]:
     """The IDs in a run of lines, in three C calls: our IDs have no capitals, so all else can be deleted."""
     packed = unhexlify(lines.translate(None, b"FINREQ \n"))
     return struct.unpack(f">{len(packed) >> 3}Q", packed)
-
-
-def _check_size(verb: str, part: str, size: int, limit: int) -> None:
-    """Refuse a "message" or a "body" from its size alone."""
-    if not 0 < size <= limit:
-        what = "body" if part == "body" else "message body"
-        problem = f"{part} too big {size} > {limit}" if size > 0 else f"invalid {what} size {size}"
-        raise ClientError(f"E_BAD_{part.upper()}", f"{verb} {problem}")
-
-
-def _sized_bodies(data: bytes, start: int, most: int) -> tuple[list[bytes], int]:
-    """Up to `most` bodies, each behind its size, and where they end. Stops at one that is empty or cut short.
-
-    Reading a size and then that much repeats inside C. Checks can wait, since the worst that a wrong
-    size does is to reach the end of the data, where every read is empty.
-    """
-    stream = io.BytesIO(data)
-    stream.seek(start)
-    size_fields = map(stream.read, repeat(4, min(most, (len(data) - start) // 5)))
-    bodies = list(map(stream.read, map(int.from_bytes, size_fields)))
-    end = stream.tell()
-    if not all(bodies):
-        del bodies[bodies.index(b"") :]
-        end = start + 4 * len(bodies) + sum(map(len, bodies))
-    if bodies and _read_size(data, end - len(bodies[-1]) - 4)[0] != len(bodies[-1]):
-        end -= 4 + len(bodies.pop())
-    return bodies, end
-
-
-class MultiBody:
-    """The inside of an MPUB, read as it arrives.
-
-    As in nsqd, the sizes inside decide where it ends, whatever size was declared for the whole.
-    """
-
-    def __init__(self, count: int, limits: Limits) -> None:
-        if not 0 < count <= (limits.body_size - 4) // 5:
-            raise ClientError("E_BAD_BODY", f"MPUB invalid message count {count}")
-        self.bodies: list[Bytes] = []
-        self.missing = count
-        self.need = 0  # bytes without which reading cannot go on
-        self._limits = limits
-        self._length = 4
-
-    @property
-    def size(self) -> int:
-        return self._length - 4 - 4 * len(self.bodies)
-
-    def read(self, data: bytes, start: int) -> int:
-        """Take every whole message from `start` on, and return where they end."""
-        bodies, at = _sized_bodies(data, start, self.missing)
-        largest = self._limits.message_size
-        if at - start > largest:
-            _check_size("MPUB", "message", max(map(len, bodies)), largest)
-        self.bodies += bodies
-        self.missing -= len(bodies)
-        self._length += at - start
-        self.need = 4 if self.missing else 0
-        if self.missing and at + 4 <= len(data):
-            (size,) = _read_size(data, at)
-            _check_size("MPUB", "message", size, largest)
-            self.need += size
-        _check_size("MPUB", "body", self._length + self.need, self._limits.body_size)
-        return at
 
 
 class Parser:
@@ -245,7 +170,7 @@ class Parser:
         bodies: list[Bytes] = []
         size = 0
         while (start := at + head) <= available and data.startswith(line, at):
-            (size,) = _read_size(data, start - 4)
+            (size,) = read_size(data, start - 4)
             end = start + size
             if not 0 < size <= largest or end > available:
                 break
@@ -255,7 +180,7 @@ class Parser:
             size, self._at = at - self._at - head * count, at
             return Publish(verb, topic, delay, bodies, size, count)
         if self._has(start):
-            _check_size(verb, "message", size, largest)
+            check_size(verb, "message", size, largest)
             self._has(start + size)
         return None
 
@@ -263,10 +188,10 @@ class Parser:
         at += line_length
         if not self._has(at + 4):
             return None
-        _check_size("MPUB", "body", _read_size(self._data, at)[0], self._limits.body_size)
+        check_size("MPUB", "body", read_size(self._data, at)[0], self._limits.body_size)
         if not self._has(at + 8):
             return None
-        body = MultiBody(_read_size(self._data, at + 4)[0], self._limits)
+        body = MultiBody(read_size(self._data, at + 4)[0], self._limits)
         self._at = at + 8
         return self._mpub_messages(topic, body)
 
@@ -290,8 +215,8 @@ class Parser:
         if verb in ("IDENTIFY", "AUTH"):
             if not self._has(end + 4):
                 return None
-            (size,) = _read_size(self._data, end)
-            _check_size(verb, "body", size, min(self._limits.body_size, MAX_HANDSHAKE))
+            (size,) = read_size(self._data, end)
+            check_size(verb, "body", size, min(self._limits.body_size, MAX_HANDSHAKE))
             end += 4 + size
             if not self._has(end):
                 return None

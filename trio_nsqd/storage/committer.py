@@ -1,7 +1,6 @@
 """Group commit: all that was staged while the last write ran goes out in the next, with one sync."""
 
 import time
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,11 +11,11 @@ import trio
 
 from trio_nsqd.protocol import frames
 from trio_nsqd.protocol.frames import Bytes
+from trio_nsqd.storage.background_sync import BackgroundSync
 from trio_nsqd.storage.log import Log
 from trio_nsqd.storage.rows import Era
 from trio_nsqd.storage.run import Run
 from trio_nsqd.storage.segment import Segment
-from trio_nsqd.storage.volume import SYNC_BUCKETS
 from trio_nsqd.wakeup import Wakeup
 
 # A record is read and lost whole, so only one command makes a larger one. Deferred messages are read in any order.
@@ -81,9 +80,7 @@ class Committer:
         self._commit = Commit()
         self._ids = range(0)
         self._zeroed_to = 0
-        self._unsynced: dict[Segment, None] = {}
-        self._unsynced_count = 0
-        self._work, self._sync_now = Wakeup(), Wakeup()
+        self._work = Wakeup()
         self._closing = False
         self._stopped: trio.Event | None = None
 
@@ -115,20 +112,20 @@ class Committer:
 
     async def _run(self, stopped: trio.Event) -> None:
         try:
-            async with trio.open_nursery() as self._nursery:
+            async with trio.open_nursery() as nursery:
+                background = BackgroundSync(self._log, nursery)
                 while self._staged or not self._closing:
                     await self._work.wait()
                     if self._staged:
-                        await self._write_staged()
-                self._sync_now.ring()
+                        await self._write_staged(background)
+                background.finish()
         finally:
             stopped.set()
 
-    async def _write_staged(self) -> None:
+    async def _write_staged(self, background: BackgroundSync) -> None:
         staged, commit, self._staged, self._commit = self._staged, self._commit, [], Commit()
         log, volume, now = self._log, self._volume, self._volume.wall_clock()
         size = count = 0
-        failure = None
         for record in staged:
             size += record.size
             count += len(record.bodies)
@@ -150,37 +147,33 @@ class Committer:
                 segment = await self._roll()
             chunks, end = segment.encode(runs)
             if volume.sync_before_ack:
-                self._count_sync(await volume.disk.run(partial(self._write_and_sync, segment, chunks, end)))
+                volume.count_sync(await volume.disk.run(partial(self._write_and_sync, segment, chunks, end)))
             else:
                 volume.disk.write(segment.name, segment.size, chunks)
         except OSError as error:
             # The kernel may have dropped these pages and forgotten why: no retry on this file can be trusted.
             log.seal()
-            failure = volume.health.report(f"write topic {log.name}", error)
+            return self._fail(commit, volume.health.report(f"write topic {log.name}", error))
         self.pending_bytes -= size
         volume.staged_bytes -= size
-        if failure:
-            # What was staged meanwhile fails too, or a publisher's later messages would overtake these.
-            self._fail_staged(failure)
-            commit.settle(failure)
-            return
-        assert segment
         start = log.end
         log.end += count
         log.bytes += size
         segment.grow(log.end, end)
         self.last_commit = trio.current_time()
         if volume.durable and not volume.sync_before_ack:
-            self._sync_later(segment, count)
+            background.written(segment, count)
         log.fresh = runs
         self._owner.committed(start, log.end, size)
         log.fresh = ()
         commit.settle(None)
 
-    def _fail_staged(self, failure: str) -> None:
+    def _fail(self, commit: Commit, reason: str) -> None:
+        """What was staged meanwhile fails too, or a publisher's later messages would overtake these."""
         self._volume.staged_bytes -= self.pending_bytes
-        commit, self._staged, self._commit, self.pending_bytes = self._commit, [], Commit(), 0
-        commit.settle(failure)
+        following, self._staged, self._commit, self.pending_bytes = self._commit, [], Commit(), 0
+        commit.settle(reason)
+        following.settle(reason)
 
     def _frame(self, staged: Sequence[_Staged], first_id: int, now: int) -> list[Run]:
         position, before = self._log.end, self._log.bytes
@@ -231,37 +224,3 @@ class Committer:
                 disk.write(segment.name, segment.size, [bytes(end - segment.size)])
             raise
         return time.perf_counter() - started
-
-    def _count_sync(self, seconds: float) -> None:
-        self._volume.sync_counts[bisect_left(SYNC_BUCKETS, seconds)] += 1
-        self._volume.sync_seconds += seconds
-
-    def _sync_later(self, segment: Segment, count: int) -> None:
-        self._unsynced[segment] = None
-        self._unsynced_count += count
-        if self._log.synced:
-            self._log.synced = False
-            self._nursery.start_soon(self._sync_in_background)
-        if 0 < self._volume.sync_every <= self._unsynced_count:
-            self._sync_now.ring()
-
-    async def _sync_in_background(self) -> None:
-        disk = self._volume.disk
-        while self._unsynced:
-            if not self._closing:
-                with trio.move_on_after(self._volume.sync_timeout):
-                    await self._sync_now.wait()
-            segments, self._unsynced, self._unsynced_count = self._unsynced, {}, 0
-            for segment in segments:
-                started = time.perf_counter()
-                try:
-                    await disk.run(partial(disk.sync, segment.name))
-                except FileNotFoundError:
-                    pass  # consumed and deleted already
-                except OSError as error:
-                    self._volume.health.report(f"sync topic {self._log.name}", error)
-                    if segment is self._log.active:
-                        self._log.seal()
-                else:
-                    self._count_sync(time.perf_counter() - started)
-        self._log.synced = True

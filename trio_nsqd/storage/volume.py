@@ -1,5 +1,6 @@
 """What the logs on one disk share."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 
 import attrs
@@ -44,3 +45,7 @@ class Volume:
     staged_bytes: int = 0
     sync_counts: list[int] = attrs.Factory(lambda: [0] * len(SYNC_BUCKETS))
     sync_seconds: float = 0.0
+
+    def count_sync(self, seconds: float) -> None:
+        self.sync_counts[bisect_left(SYNC_BUCKETS, seconds)] += 1
+        self.sync_seconds += seconds

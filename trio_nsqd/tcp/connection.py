@@ -11,9 +11,10 @@ from trio_nsqd.net.listeners import Peer
 from trio_nsqd.net.wire import Wire
 from trio_nsqd.node import Node
 from trio_nsqd.protocol import frames
+from trio_nsqd.protocol.bodies import Limits
 from trio_nsqd.protocol.commands import Answer, Command, Publish
 from trio_nsqd.protocol.errors import ClientError
-from trio_nsqd.protocol.parser import Limits, Parser
+from trio_nsqd.protocol.parser import Parser
 from trio_nsqd.tcp.acks import Acks
 from trio_nsqd.tcp.negotiation import DEFAULT_HEARTBEAT
 from trio_nsqd.tcp.pump import Pump

@@ -1,0 +1,89 @@
+"""What the tools share: the flags that say how to reach the daemon, and how they fail."""
+
+import inspect
+import ssl
+from collections.abc import Awaitable, Callable
+from functools import partial, wraps
+from typing import Annotated, Any
+
+import attrs
+import trio
+import typer
+
+from trio_nsqd.cli.flags import UsageError, variable
+from trio_nsqd.protocol import names
+
+TIMEOUT = 10.0
+
+
+class ToolError(Exception):
+    """Exits with status 1."""
+
+
+def _option(name: str, metavar: str | None, help: str, **more: Any) -> Any:
+    return typer.Option(f"--{name}", metavar=metavar, help=help, **more)
+
+
+@attrs.frozen(kw_only=True)
+class Target:
+    """How to reach the daemon. Every tool takes these as flags."""
+
+    nsqd_tcp_address: Annotated[
+        str,
+        _option("nsqd-tcp-address", "ADDRESS", "HOST:PORT or socket path.", envvar=variable("nsqd-tcp-address")),
+    ] = "127.0.0.1:4150"
+    nsqd_http_address: Annotated[
+        str,
+        _option("nsqd-http-address", "ADDRESS", "The same for HTTP.", envvar=variable("nsqd-http-address")),
+    ] = "127.0.0.1:4151"
+    tls: Annotated[bool, _option("tls", None, "Use TLS. Each --tls-* flag implies it.")] = False
+    tls_root_ca_file: Annotated[str | None, _option("tls-root-ca-file", "PATH", "Authorities to trust.")] = None
+    tls_cert: Annotated[str | None, _option("tls-cert", "PATH", "A client certificate.")] = None
+    tls_key: Annotated[str | None, _option("tls-key", "PATH", "Its private key.")] = None
+    auth_secret: Annotated[
+        str | None, _option("auth-secret", "TEXT", "For the auth server.", envvar=variable("auth-secret"))
+    ] = attrs.field(default=None, repr=False)
+
+    def tls_context(self) -> ssl.SSLContext | None:
+        if self.tls_key and not self.tls_cert:
+            raise UsageError("--tls-key needs --tls-cert")
+        if not (self.tls or self.tls_root_ca_file or self.tls_cert):
+            return None
+        try:
+            context = ssl.create_default_context(cafile=self.tls_root_ca_file)
+            if self.tls_cert:
+                context.load_cert_chain(self.tls_cert, self.tls_key)
+        except OSError as error:
+            raise ToolError(f"cannot load the TLS files: {error}") from None
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        return context
+
+
+def tool(function: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    """Make a typer command of an async function whose first parameter is a `Target`."""
+    _, *own = inspect.signature(function).parameters.values()
+    shared = inspect.signature(Target).parameters
+
+    @wraps(function)
+    def command(**arguments: Any) -> None:
+        target = Target(**{name: arguments.pop(name) for name in shared})
+        try:
+            trio.run(partial(function, target, **arguments))
+        except BaseExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    command.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
+    return command
+
+
+def checked(what: str, text: str, parse: Callable[[str], Any]) -> Any:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise UsageError(f"invalid {what} {text!r}: {error}") from None
+
+
+def valid_name(text: str) -> str:
+    if not names.is_valid(text):
+        raise ValueError("expected 1 to 64 of a-z A-Z 0-9 . _ - and perhaps #ephemeral")
+    return text
