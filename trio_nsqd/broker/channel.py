@@ -60,7 +60,7 @@ class Channel(Queue):
         self.held.restore(entry - shift for page in pages for entry in rows.decode_page(page))
         if self._stored_flight:
             orphans = rows.decode_page(saved.pages[entries.IN_FLIGHT_PAGE])
-            self.flight.hold((entry - shift) & ~STATE | READY for entry in sorted(orphans))
+            self.flight.hold(((entry - shift) & ~STATE | READY for entry in sorted(orphans)), READY)
         if not all(map(entries.attempts_of, self.held.ready())):  # some were never sent
             self.held_first = self.held.counts[READY]
 

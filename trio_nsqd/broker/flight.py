@@ -135,14 +135,15 @@ class Flight:
 
     def _give_back(self, messages: Messages, delay: float) -> None:
         time, state = (due_ms(delay), DEFERRED) if delay else (now_ms(), READY)
-        self.hold(leases.entries(messages, time, state))
+        self.hold(leases.entries(messages, time, state), state)
 
-    def hold(self, failed: Iterable[int]) -> None:
+    def hold(self, failed: Iterable[int], state: int) -> None:
         """Keep entries whose delivery failed: as they are, or as dead if that was their last attempt."""
         if limit := self._channel.settings.max_attempts:
             death = pack(now_ms(), 0, 0, 0, DEAD)
             failed = (e & TIMELESS & ~STATE | death if attempts_of(e) >= limit else e for e in failed)
-        self._channel.held.add(failed)
+        held = self._channel.held
+        (held.add_ready if state == READY and not limit else held.add)(failed)
         self._channel.changed()
 
     def clear(self) -> None:

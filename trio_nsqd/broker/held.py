@@ -5,6 +5,7 @@ from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterable, Iterator
 from heapq import heapify, heappop, heappush
+from itertools import chain
 
 from trio_nsqd.storage.entries import (
     DEAD,
@@ -26,6 +27,10 @@ _BELOW_PAGE = (1 << _PAGE_SHIFT) - 1
 _SLOT = (1 << PAGE_BITS) - 1  # keys this small are objects that Python shares
 
 
+def _bytes(entries: Iterable[int]) -> int:
+    return sum(map((SIZE << SIZE_SHIFT).__and__, entries)) >> SIZE_SHIFT
+
+
 class Held:
     """Entries by page and slot, which is how checkpoints and the reclaimer ask for them, and beside that
     an index for each state. The deferred heap and the ready queue drop a removed entry lazily.
@@ -40,8 +45,29 @@ class Held:
         self._changed: set[int] = set()
         self._deferred: list[int] = []
         self._ready: deque[int] = deque()
+        self._unfiled: deque[int] = deque()  # ready, after those, but in no page yet
+
+    def add_ready(self, entries: Iterable[int]) -> None:
+        """Most are delivered again at once, so filing them waits until someone needs the pages."""
+        added = list(entries)
+        self._unfiled += added
+        self.counts[READY] += len(added)
+        self.bytes += _bytes(added)
+
+    def _file(self) -> None:
+        if self._unfiled:
+            entries = list(self._unfiled)
+            self._forget_unfiled(entries)
+            self.add(entries)
+
+    def _forget_unfiled(self, first: list[int]) -> None:
+        for _ in first:
+            self._unfiled.popleft()
+        self.counts[READY] -= len(first)
+        self.bytes -= _bytes(first)
 
     def add(self, entries: Iterable[int]) -> None:
+        self._file()
         pages, counts, size, last = self._pages, self.counts, 0, None
         for entry in entries:
             if (number := entry >> _PAGE_SHIFT & _PAGE) != last:
@@ -70,6 +96,10 @@ class Held:
         self.dead = {position_of(entry): entry for entry in sorted(self.dead.values())}
 
     def remove(self, entries: Iterable[int]) -> None:
+        self._file()
+        self._remove(entries)
+
+    def _remove(self, entries: Iterable[int]) -> None:
         counts, size, last = self.counts, 0, None
         for entry in entries:
             if (number := entry >> _PAGE_SHIFT & _PAGE) != last:
@@ -86,7 +116,7 @@ class Held:
     def clear(self) -> None:
         self._changed.update(self._pages)
         self._pages = {number: {} for number in self._pages}
-        self._deferred, self._ready, self.dead = [], deque(), {}
+        self._deferred, self._ready, self._unfiled, self.dead = [], deque(), deque(), {}
         self.counts, self.bytes = [0, 0, 0], 0
 
     def holds(self, entry: int) -> bool:
@@ -99,6 +129,7 @@ class Held:
 
     def promote(self, now: int, most: int) -> None:
         """Make deferred entries that are due ready. No page changes: a past due time says the same."""
+        self._file()
         heap, pages, limit, promoted = self._deferred, self._pages, now + 1 << TIME_SHIFT, 0
         while most and heap and heap[0] < limit:
             most -= 1
@@ -114,18 +145,24 @@ class Held:
     def oldest_ready(self) -> int | None:
         while self._ready and not self.holds(self._ready[0]):
             self._ready.popleft()
-        return self._ready[0] if self._ready else None
+        return next(chain(self._ready, self._unfiled), None)
+
+    @property
+    def _filed_ready(self) -> int:
+        return self.counts[READY] - len(self._unfiled)
 
     def ready(self) -> Iterator[int]:
         """In the order in which they will be delivered."""
-        return iter(self._ready) if len(self._ready) == self.counts[READY] else filter(self.holds, self._ready)
+        exact = len(self._ready) == self._filed_ready
+        return chain(self._ready if exact else filter(self.holds, self._ready), self._unfiled)
 
     def take_ready(self, entries: list[int]) -> None:
-        """Remove the first that `ready` gave, in any order."""
-        exact = len(self._ready) == self.counts[READY]
-        self.remove(entries)
+        """Remove the first that `ready` gave."""
+        filed, exact = entries[: self._filed_ready], len(self._ready) == self._filed_ready
+        self._forget_unfiled(entries[len(filed) :])
+        self._remove(filed)
         if exact:
-            for _ in entries:
+            for _ in filed:
                 self._ready.popleft()
         else:
             self.oldest_ready()
@@ -143,6 +180,7 @@ class Held:
 
     def between(self, start: int, end: int) -> Iterator[int]:
         """By position."""
+        self._file()
         numbers = self.page_numbers
         for index in range(bisect_left(numbers, start >> PAGE_BITS), len(numbers)):
             page, first = self._pages[numbers[index]], numbers[index] << PAGE_BITS
@@ -152,16 +190,18 @@ class Held:
 
     def spans(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
         """The start, end and bytes of what is held there. A full page is one span, so a million are quick."""
+        self._file()
         numbers = self.page_numbers
         for number in numbers[bisect_left(numbers, start >> PAGE_BITS) : bisect_left(numbers, (end >> PAGE_BITS) + 1)]:
             page, first = self._pages[number], number << PAGE_BITS
             if len(page) > _SLOT and start <= first:
-                yield first, first + len(page), sum(map((SIZE << SIZE_SHIFT).__and__, page.values())) >> SIZE_SHIFT
+                yield first, first + len(page), _bytes(page.values())
             else:
                 yield from ((first + slot, first + slot + 1, size_of(entry)) for slot, entry in page.items())
 
     def take_changes(self) -> dict[int, list[int]]:
         """Each page that changed since the last call. Also the moment to shed what is no longer needed."""
+        self._file()
         changes = {number: list(self._pages[number].values()) for number in self._changed}
         self._changed.clear()
         if emptied := [number for number, entries in changes.items() if not entries]:

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import attrs
 
-from trio_nsqd.protocol.frames import ATTEMPTS_AT, HEAD_SIZE, ID_AT, TIMESTAMP_AT, Bytes
+from trio_nsqd.protocol.frames import ATTEMPTS_AT, HEAD_SIZE, TIMESTAMP_AT, Bytes
 
 # A topic has two logs, or lanes: one for messages due now and one for deferred publishes. Positions in
 # a lane are consecutive, so a depth is a subtraction; the second lane's start here, so one number says both.
@@ -63,12 +63,11 @@ class Run:
     def gather(self, positions: Iterable[int], attempts: int) -> bytes:
         """The frames at any `positions`, with that attempt count in place of 1."""
         data, first, offsets = self.data, self.first, self._offsets or self._all_offsets()
-        field = attempts.to_bytes(2)
-        pieces: list[Bytes] = []
-        for position in positions:
-            start = offsets[position - first]
-            pieces += data[start : start + ATTEMPTS_AT], field, data[start + ID_AT : offsets[position - first + 1]]
-        return b"".join(pieces)
+        frames = [data[offsets[position - first] : offsets[position - first + 1]] for position in positions]
+        joined, (high, low) = bytearray().join(frames), attempts.to_bytes(2)
+        for at in accumulate(map(len, frames[:-1]), initial=ATTEMPTS_AT):
+            joined[at], joined[at + 1] = high, low
+        return bytes(joined)
 
     def reach(self, start: int, end: int, budget: int) -> int:
         """The furthest end, up to `end`, whose frames fit in `budget` bytes; but one message always fits."""
