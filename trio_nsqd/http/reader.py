@@ -1,7 +1,6 @@
 """Bytes in, requests out, within limits."""
 
 from collections import deque
-from contextlib import suppress
 
 import httptools
 
@@ -97,9 +96,8 @@ class RequestReader:
         keep_alive = parser.should_keep_alive()
         self.unfinished = Request(method, path, query, self._headers, self._peer, self._tls, keep_alive, old)
         self._room = options.max_msg_size if path == "/pub" else options.max_body_size
-        with suppress(KeyError):
-            if int(self._headers[b"content-length"]) > self._room:
-                self._refuse_body()
+        if int(self._headers.get(b"content-length", 0)) > self._room:
+            self._refuse_body()
 
     def on_body(self, part: bytes) -> None:
         self._fruitless = 0

@@ -1,6 +1,7 @@
 """A thin stream over a socket."""
 
 import socket
+import threading
 from contextlib import suppress
 
 import trio
@@ -9,6 +10,16 @@ from trio.lowlevel import wait_readable, wait_writable
 from trio_nsqd.protocol.frames import Bytes
 
 RECEIVE_SIZE = 256 << 10
+
+
+class _Scratch(threading.local):
+    """`recv` allocates all that it may read, and at this size malloc can make that three system calls."""
+
+    def __init__(self) -> None:
+        self.buffer = memoryview(bytearray(RECEIVE_SIZE))
+
+
+_scratch = _Scratch()
 
 
 class SocketStream(trio.abc.HalfCloseableStream):
@@ -22,6 +33,7 @@ class SocketStream(trio.abc.HalfCloseableStream):
             with suppress(OSError):  # the peer may be gone already
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket, self._fd = sock, sock.fileno()
+        self._buffer = _scratch.buffer
 
     def send_nowait(self, data: Bytes) -> int:
         """How much the kernel took. A broken socket takes nothing, and `send_all` says why."""
@@ -32,7 +44,7 @@ class SocketStream(trio.abc.HalfCloseableStream):
 
     def receive_nowait(self) -> bytes:
         try:
-            return self._socket.recv(RECEIVE_SIZE)
+            return self._buffer[: self._socket.recv_into(self._buffer)].tobytes()
         except OSError:
             return b""
 
@@ -53,10 +65,11 @@ class SocketStream(trio.abc.HalfCloseableStream):
         await wait_writable(self._fd)
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        buffer = self._buffer[:max_bytes] if max_bytes else self._buffer
         while True:
             await wait_readable(self._fd)
             try:
-                return self._socket.recv(max_bytes or RECEIVE_SIZE)
+                return buffer[: self._socket.recv_into(buffer)].tobytes()
             except BlockingIOError:
                 continue
             except OSError as error:
