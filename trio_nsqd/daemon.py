@@ -138,7 +138,7 @@ async def open_daemon(
     """Recover the data folder and serve until the block is left, however it is left, then stop cleanly.
 
     `sockets` are listening sockets to use in place of addresses, under "tcp", "http" and "https".
-    `progress` hears how a long start is going, perhaps on another thread. Raises StartupError.
+    `progress` hears how a long start is going. Raises StartupError.
     """
     logger.info("trio-nsqd %s, node %d, --ack=%s", VERSION, options.node_id, options.ack)
     if options.log_level != "info":  # else the logger's level is the program's business

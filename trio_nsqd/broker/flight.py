@@ -139,11 +139,14 @@ class Flight:
 
     def hold(self, failed: Iterable[int], state: int) -> None:
         """Keep entries whose delivery failed: as they are, or as dead if that was their last attempt."""
+        held = self._channel.held
         if limit := self._channel.settings.max_attempts:
             death = pack(now_ms(), 0, 0, 0, DEAD)
-            failed = (e & TIMELESS & ~STATE | death if attempts_of(e) >= limit else e for e in failed)
-        held = self._channel.held
-        (held.add_ready if state == READY and not limit else held.add)(failed)
+            held.add(e & TIMELESS & ~STATE | death if attempts_of(e) >= limit else e for e in failed)
+        elif state == READY:
+            held.add_ready(failed)
+        else:
+            held.add(failed)
         self._channel.changed()
 
     def clear(self) -> None:

@@ -15,7 +15,7 @@ _MORE_TIME = 60_000_000  # µs
 
 
 def notify(*fields: str) -> None:
-    """Does nothing outside systemd. Safe from any thread."""
+    """Does nothing outside systemd."""
     if path := os.environ.get("NOTIFY_SOCKET"):
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
             sock.settimeout(1)

@@ -2,6 +2,7 @@
 
 import sqlite3
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing, suppress
 
@@ -54,7 +55,7 @@ class Check:
         self.needs_repair = False
         self._disk = disk
         self._segments: Segments = list_segments(disk.sizes())[0]
-        self._contents: dict[tuple[int, int], Contents] = {}
+        self._contents: defaultdict[tuple[int, int], Contents] = defaultdict(Contents)
 
     @property
     def total_bytes(self) -> int:
@@ -63,9 +64,8 @@ class Check:
     def verify(self, progress: Callable[[int], None]) -> None:
         """Read every record, and compare what is there with what the state says is unfinished."""
         for key, segments in self._segments.items():
-            self._contents[key] = contents = Contents()
             for segment, following in zip(segments, [*segments[1:], None], strict=True):
-                self._read(segment, following.first if following else None, contents, progress)
+                self._read(segment, following.first if following else None, self._contents[key], progress)
         try:
             found = recover(self._disk)
         except database.UnusableState as error:
@@ -101,18 +101,16 @@ class Check:
         progress(segment.size - reported)
 
     def _name(self, number: int) -> str:
-        found = (self._contents.get((number, lane), Contents()).name for lane in range(len(LANES)))
+        found = (self._contents[number, lane].name for lane in range(len(LANES)))
         return next(filter(None, found), f"recovered-{number}")
 
     def _compare(self, topic: SavedTopic) -> None:
         needs = {f"topic {topic.row.name}": [span for lane in topic.row.backlog for span in lane.spans]}
         for name, channel in topic.channels.items():
             held = ((position, position + 1) for position in map(entries.position_of, channel.entries()))
-            needs[f"channel {topic.row.name}:{name}"] = [
-                *held,
-                *(s for lane in channel.row.backlog for s in lane.spans),
-            ]
-        present = [s for lane in range(len(LANES)) for s in self._contents.get((topic.number, lane), Contents()).spans]
+            backlog = (span for lane in channel.row.backlog for span in lane.spans)
+            needs[f"channel {topic.row.name}:{name}"] = [*held, *backlog]
+        present = [s for lane in range(len(LANES)) for s in self._contents[topic.number, lane].spans]
         for label, spans in needs.items():
             if missing := _uncovered(sorted(spans), present):
                 self.problems.append(f"{label} has lost {missing} unfinished messages; the daemon will skip them")
@@ -155,10 +153,7 @@ class Check:
     def _restarted(self, topic: SavedTopic) -> TopicRow:
         row = TopicRow(topic.row.name, [], [], paused=True, settings=topic.row.settings)
         for lane, old in enumerate(topic.row.logs):
-            contents, segments = (
-                self._contents.get((topic.number, lane), Contents()),
-                self._segments[topic.number, lane],
-            )
+            contents, segments = self._contents[topic.number, lane], self._segments[topic.number, lane]
             end = max([old.end, *(end for _, end in contents.spans), *(segment.first for segment in segments)])
             serial = max([old.serial, *(segment.serial + 1 for segment in segments)])
             start = contents.spans[0][0] if contents.spans else end
