@@ -25,7 +25,7 @@ def serve(load: Callable[[], Options]) -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # A collection's pause grows with all that it must look at, and the hot paths make no cycles.
     gc.freeze()
-    gc.set_threshold(5000, 10, 10)
+    gc.set_threshold(20_000, 5, 5)
     sys.setswitchinterval(0.002)  # after each system call, the loop may wait this long for a thread to yield the GIL
     try:
         return trio.run(_Process(options, load).run)

@@ -1,6 +1,7 @@
 """Threads for blocking disk calls."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -24,6 +25,8 @@ class Workers:
         self._limit = limit
         self._threads = self._jobs = 0
         self._orders: SimpleQueue[_Order | None] = SimpleQueue()
+        self._finished: deque[tuple[lowlevel.Task, outcome.Outcome[Any]]] = deque()
+        self._report_due = False
 
     async def run(self, job: Callable[[], T]) -> T:
         await lowlevel.checkpoint_if_cancelled()
@@ -51,5 +54,13 @@ class Workers:
 
     def _work(self) -> None:
         while order := self._orders.get():
-            order[1].run_sync_soon(lowlevel.reschedule, order[2], outcome.capture(order[0]))
+            self._finished.append((order[2], outcome.capture(order[0])))
+            if not self._report_due:  # each wake-up of the loop is a system call, and a fight for the GIL
+                self._report_due = True
+                order[1].run_sync_soon(self._report)
             del order  # or an idle thread would pin the job's buffers
+
+    def _report(self) -> None:
+        self._report_due = False
+        while self._finished:
+            lowlevel.reschedule(*self._finished.popleft())
