@@ -5,9 +5,11 @@ import json
 import sys
 from pathlib import Path
 
-from . import compare
+from . import chart, compare, floor, scale, soak, tools
 from .servers import nsq_program
 from .workloads import WORKLOADS
+
+REPORTS = {"scale": scale, "soak": soak, "tools": tools, "floor": floor}
 
 
 def main():
@@ -17,7 +19,7 @@ def main():
         nargs="*",
         default=list(compare.MATCHES),
         help=f"any of {', '.join(compare.MATCHES)} (the default: all these); one workload of one, as in write:mpub; "
-        "or scale, scale:NAME, soak or tools",
+        "or scale, scale:NAME, soak, tools or floor",
     )
     parser.add_argument("--runs", type=int, default=5, help="of each daemon, alternating (default 5)")
     parser.add_argument("--json", type=Path, help="also write the rows here")
@@ -29,10 +31,8 @@ def main():
     rows = []
     for what in arguments.what:
         key, _, names = what.partition(":")
-        if key in ("scale", "soak", "tools"):
-            from . import scale, soak, tools
-
-            {"scale": scale, "soak": soak, "tools": tools}[key].report(names, arguments.runs)
+        if key in REPORTS:
+            REPORTS[key].report(names, arguments.runs)
             continue
         if key not in compare.MATCHES or not set(filter(None, names.split(","))) <= set(WORKLOADS):
             parser.error(f"unknown {what!r}; the workloads are {', '.join(WORKLOADS)}")
@@ -45,9 +45,7 @@ def main():
     if arguments.json:
         arguments.json.write_text(json.dumps(rows, indent=1))
     if arguments.chart:
-        from .chart import draw
-
-        arguments.chart.write_text(draw(rows))
+        arguments.chart.write_text(chart.draw(rows))
 
 
 main()

@@ -6,7 +6,7 @@ from html import escape
 
 from .compare import MATCHES, times
 
-WIDTH, LEFT, ROW = 860, 350, 19
+WIDTH, LEFT, ROW = 900, 385, 19
 LOW, HIGH = 0.1, 1000
 STYLE = """
 text { font: 12px system-ui, sans-serif; fill: #1b2330 } .title { font-weight: 700; font-size: 13px }

@@ -39,7 +39,7 @@ def _show(messages: list[dict[str, Any]], as_json: bool) -> None:
 async def peek(
     target: Target,
     topic: TopicName,
-    channel: Annotated[str | None, typer.Argument(metavar="[CHANNEL]")] = None,
+    channel: Annotated[str | None, typer.Argument(metavar="CHANNEL")] = None,
     state: Annotated[
         str | None, typer.Option(metavar="ready|in_flight|deferred|dead", help="By default ready.")
     ] = None,

@@ -138,7 +138,7 @@ def _progress_bar(shown: bool) -> Iterator[Callable[[int, int], None]]:
 async def pub(
     target: Target,
     topic: Annotated[str, typer.Argument(metavar="TOPIC")],
-    messages: Annotated[list[str] | None, typer.Argument(metavar="[MESSAGE]...")] = None,
+    messages: Annotated[list[str] | None, typer.Argument(metavar="MESSAGE")] = None,
     defer: Annotated[str, typer.Option(metavar="DURATION", help="Deliver only after this long, such as 30s.")] = "0",
 ) -> None:
     """Publish each MESSAGE, or else each line of standard input.

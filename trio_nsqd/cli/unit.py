@@ -157,7 +157,7 @@ def _advice(options: Options, read: list[str]) -> Iterator[str]:
 
 
 def systemd(
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- DAEMON FLAGS...]")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="-- DAEMON_FLAG")] = None,
     socket: Annotated[
         str | None, typer.Option(metavar="tcp|http|https", help="Print that socket's unit instead.")
     ] = None,
