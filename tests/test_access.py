@@ -138,6 +138,14 @@ def test_no_password_is_shown(address):
     assert redact(address).endswith("a:1") and "hidden" not in redact(address)
 
 
+async def test_publishes_with_one_secret_share_one_question(idle_rig, auth_server):
+    rig = await idle_rig.start(auth_http_addresses=auth_server.address)
+    async with trio.open_nursery() as nursery:
+        for _ in range(10):
+            nursery.start_soon(rig.http, "POST /pub?topic=t", b"x", {"Authorization": "Bearer s3cret"})
+    assert ((await rig.topic())["depth"], len(auth_server.requests)) == (10, 1)
+
+
 async def test_with_auth_on_http_is_no_back_door(idle_rig, auth_server):
     rig = await idle_rig.start(auth_http_addresses=auth_server.address, http_trusted_cidr="127.0.0.8/30")
     for path in ("/pub", "/mpub"):

@@ -9,6 +9,12 @@ if TYPE_CHECKING:
     from trio_nsqd.daemon import Daemon
 
 
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """If any test wants a daemon, import it now, as its own module would, and not on the first test's time."""
+    if any("nsqd" in getattr(item, "fixturenames", ()) for item in session.items):
+        import trio_nsqd.daemon  # noqa: F401
+
+
 @pytest.fixture
 def nsqd_options() -> dict[str, Any]:
     """Override this to give the `nsqd` fixture other `trio_nsqd.Options`."""

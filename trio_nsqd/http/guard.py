@@ -19,20 +19,24 @@ class Access(Enum):
     BODIES = auto()
 
 
+_PUBLISH = Access.PUBLISH  # finding an enum's member is slow, and this is the hot path
+
+
 def check(node: Node, request: Request, access: Access) -> None:
     """Everything but the grant that a publish needs."""
-    headers, options = request.headers, node.options
-    from_browser = b"origin" in headers or b"sec-fetch-site" in headers
+    from_browser = b"origin" in request.headers or b"sec-fetch-site" in request.headers
+    if not from_browser and access is _PUBLISH:
+        return
     if from_browser:
         _refuse_other_sites(node, request)
     # Browsers mark every POST, but a GET over plain HTTP may carry no sign of them.
     if (from_browser or access is Access.BODIES) and not _is_our_name(node, request):
         detail = "this node does not know the name in the Host header; add it with --http-allowed-host"
         raise HttpError(403, "FORBIDDEN", detail)
-    if access is Access.PUBLISH:
+    if access is _PUBLISH:
         return
     certified = request.tls is not None and request.tls.common_name is not None
-    needs_certificate = access is Access.BODIES and options.tls_client_auth_policy and not certified
+    needs_certificate = access is Access.BODIES and node.options.tls_client_auth_policy and not certified
     if (node.authority or needs_certificate) and not _is_trusted(node, request):
         other_way = "" if node.authority else "a client certificate, "
         detail = f"this needs {other_way}a unix socket or an address within --http-trusted-cidr"

@@ -47,7 +47,8 @@ def _binary_bodies(data: bytes, limits: Limits) -> list[Bytes]:
 
 
 async def _permitted_topic(node: Node, request: Request) -> str:
-    name = params.topic_name(request)
+    if (name := request.query.get("topic", "")) not in node.broker.topics:  # one that exists is valid
+        params.topic_name(request)
     if node.authority:
         await guard.check_grant(node.authority, request, name)
     return name

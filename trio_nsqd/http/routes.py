@@ -46,6 +46,7 @@ ROUTES: dict[tuple[str, str], tuple[Access, Handler]] = {
 
 
 def _route(request: Request) -> tuple[Access, Handler]:
+    """For paths that are not in the table as they stand."""
     path = config.PREFIX if request.path.startswith(config.PREFIX) else request.path
     if found := ROUTES.get((request.method, path)):
         return found
@@ -55,10 +56,10 @@ def _route(request: Request) -> tuple[Access, Handler]:
 
 
 async def respond(node: Node, request: Request) -> Response:
-    if not request.tls and node.options.http_needs_tls:
+    if node.tls and not request.tls and node.options.http_needs_tls:
         return json_response({"message": "TLS_REQUIRED", "https_port": node.ports.get("https", 0)}, 403)
     try:
-        access, handler = _route(request)
+        access, handler = ROUTES.get((request.method, request.path)) or _route(request)
         if access is not OPEN:
             guard.check(node, request, access)
         response = await handler(node, request) or Response()

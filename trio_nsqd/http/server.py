@@ -9,6 +9,7 @@ from trio_nsqd.logs import logger
 from trio_nsqd.net.listeners import Peer
 from trio_nsqd.net.wire import Wire
 from trio_nsqd.node import Node
+from trio_nsqd.wakeup import Wakeup
 
 REQUEST_TIMEOUT = 60.0  # to send a whole request, or to read a response
 IDLE_TIMEOUT = 120.0  # longer than Go's clients keep a connection, so that they are the ones to close it
@@ -38,6 +39,7 @@ class _Connection:
     def __init__(self, node: Node, wire: Wire, reader: RequestReader, scope: trio.CancelScope) -> None:
         self._node, self._wire, self._reader, self._scope = node, wire, reader, scope
         self._deadline = scope.deadline
+        self._committed = Wakeup()
         self._unsent: list[tuple[Request, Response]] = []
 
     def _allow(self, seconds: float) -> None:
@@ -80,9 +82,12 @@ class _Connection:
         parts = []
         for request, response in self._unsent:
             if commit := response.commit:
-                await commit.wait()
+                if not commit.done:
+                    commit.watchers[self._committed.ring] = None
+                    await self._committed.wait()
                 if commit.error:
                     response = HttpError(500, "PUB_FAILED", commit.error).response
             parts.append(response.encode(request))
         self._unsent.clear()
-        await self._wire.send(b"".join(parts))
+        if not self._wire.send_nowait(b"".join(parts)):
+            await self._wire.send(b"")

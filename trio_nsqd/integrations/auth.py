@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 from urllib.parse import urlencode
 
 import attrs
@@ -24,12 +24,16 @@ class AuthError(Exception):
         self.denied = denied
 
 
-@attrs.frozen
-class Credentials:
-    secret: bytes = attrs.field(repr=False)
+class Credentials(NamedTuple):
+    """A tuple, since each HTTP publish makes one and looks it up."""
+
+    secret: bytes
     remote_ip: str
     tls: bool
     common_name: str
+
+    def __repr__(self) -> str:
+        return f"<credentials from {self.remote_ip}>"
 
 
 @attrs.frozen
@@ -90,14 +94,23 @@ class Authority:
     def __init__(self, options: Options, web: Web) -> None:
         self._options, self._web = options, web
         self._grants: dict[Credentials, Grant] = {}
+        self._asking: dict[Credentials, trio.Event] = {}
         web.open()
 
     async def recall(self, credentials: Credentials) -> Grant:
-        """`ask`, unless an earlier answer is within its TTL."""
+        """`ask`, unless an earlier answer is within its TTL, or the same question is being asked just now."""
+        if credentials in self._asking:
+            await self._asking[credentials].wait()
         grant = self._grants.get(credentials)
         if not grant or grant.expires <= trio.current_time():
             self._grants.pop(credentials, None)
-            grant = await self.ask(credentials)
+            answered = self._asking.setdefault(credentials, trio.Event())
+            try:
+                grant = await self.ask(credentials)
+            finally:
+                if self._asking.get(credentials) is answered:
+                    del self._asking[credentials]
+                answered.set()
             if len(self._grants) >= _MOST_CACHED:
                 del self._grants[next(iter(self._grants))]
             self._grants[credentials] = grant

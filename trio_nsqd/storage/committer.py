@@ -39,12 +39,6 @@ class Commit:
             watcher()
         self.watchers.clear()
 
-    async def wait(self) -> None:
-        if not self.done:
-            wakeup = Wakeup()
-            self.watchers[wakeup.ring] = None
-            await wakeup.wait()
-
 
 @attrs.define
 class _Staged:
