@@ -43,6 +43,7 @@ class Channel:
     paused: bool = False
     settings: dict = attrs.Factory(dict)
     latest: dict = attrs.Factory(dict)  # the last first delivery to each consumer from each publisher
+    lost_consumer_at: float = -math.inf
     replayed: bool = False
 
 
@@ -99,8 +100,10 @@ class Model:
         assert message.id in (None, frame.id), f"{frame} changed its ID"
         if frame.attempts == 1 and not (claim.seen or message.deferred or channel.replayed):
             publisher, number = message.order
-            assert number > channel.latest.get((consumer, publisher), -1), f"{frame} is out of order"
-            channel.latest[consumer, publisher] = number
+            latest, when = channel.latest.get((consumer, publisher), (-1, now))
+            # A batch is split among consumers, so a share that one never got comes after the others' shares.
+            assert number > latest or when <= channel.lost_consumer_at, f"{frame} is out of order"
+            channel.latest[consumer, publisher] = number, now
         message.id, message.stored_at = frame.id, message.stored_at or now
         claim.holder, claim.not_before, claim.attempts, claim.seen = consumer, now + timeout, frame.attempts, True
         return claim
@@ -113,7 +116,8 @@ class Model:
         if claim.holder is consumer:
             claim.holder, claim.not_before = None, now + (delay or 0) * in_time
 
-    def released(self, consumer):
+    def released(self, topic, name, consumer, now):
+        self.topics[topic].channels[name].lost_consumer_at = now
         for claim in self.claims():
             if claim.holder is consumer:
                 claim.holder, claim.not_before = None, -math.inf

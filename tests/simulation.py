@@ -201,7 +201,7 @@ class Simulation:
     def forget(self, consumer):
         consumer.gone = True
         self.consumers.remove(consumer)
-        self.model.released(consumer)
+        self.model.released(consumer.topic, consumer.channel, consumer, trio.current_time())
 
     async def disconnect(self):
         if self.consumers:
