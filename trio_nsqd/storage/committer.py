@@ -157,10 +157,10 @@ class Committer:
         self.last_commit = trio.current_time()
         if volume.durable and not volume.sync_before_ack:
             background.written(segment, count)
+        commit.settle(None)  # first, so that publishers make their next batch while we deliver this one
         log.fresh = runs
         self._owner.committed(start, log.end, size)
         log.fresh = ()
-        commit.settle(None)
 
     def _fail(self, commit: Commit, reason: str) -> None:
         """What was staged meanwhile fails too, or a publisher's later messages would overtake these."""
