@@ -8,7 +8,7 @@ import trio
 
 from trio_nsqd.broker.flight import Flight
 from trio_nsqd.broker.topic import Topic
-from trio_nsqd.storage.committer import Committer
+from trio_nsqd.storage.appender import Appender
 
 from .fake_disk import FakeDisk
 from .simulation import simulate
@@ -31,7 +31,7 @@ def ok_before_sync(monkeypatch):
         self._volume.disk.write(segment.name, segment.size, chunks)
         return 0
 
-    monkeypatch.setattr(Committer, "_write_and_sync", write_and_sync)
+    monkeypatch.setattr(Appender, "write_and_sync", write_and_sync)
 
 
 def segment_deleted_before_its_checkpoint(monkeypatch):

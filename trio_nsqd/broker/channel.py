@@ -177,7 +177,7 @@ class Channel(Queue):
                     turns = len(line)
                     share = -(-depth // turns)
                 consumer = next(iter(line))
-                most = min(share, consumer.ready_count - len(consumer.in_flight))
+                most = min(max(share, consumer.appetite), consumer.ready_count - len(consumer.in_flight))
                 # The two take turns, so that neither a poison message nor a deep backlog starves the other.
                 ready_again = counts[READY]
                 held = ready_again > 0 and (self.held_first > 0 or not backlog.count)

@@ -39,12 +39,15 @@ class Checkpoints:
             self._changes |= dict.fromkeys(keys)
             self._due.ring()
 
+    def hurry(self) -> None:
+        self._due.ring()
+        self._urgent.ring()
+
     async def reach(self, number: int) -> None:
         """Wait until that checkpoint is on disk, and hurry it along. Raises OSError if it fails."""
         while self._stored < number:
             if self.next <= number or not self._lock.locked():
-                self._due.ring()
-                self._urgent.ring()
+                self.hurry()
             await self._ended.wait()
             if self._error and self.next > number:
                 raise OSError(*self._error.args)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # go-nsq and pynsq discard a message after five attempts, and a consumer in a crash loop would burn those
 # in seconds. So from this attempt on, a lost consumer's message waits out its timeout, as all do in nsqd.
 _PATIENT_ATTEMPT = 3
+_MOMENT = 0.002
 
 Messages = Iterable[tuple[int, Lease]]
 
@@ -80,6 +81,9 @@ class Flight:
         ids, landed, missing = self._land(consumer, ids)
         consumer.finish_count += len(ids)
         self.finish_count += len(ids)
+        if landed:
+            lease = landed[-1]
+            consumer.appetite = 2 * len(lease.ids) if trio.current_time() < lease.delivered + _MOMENT else 0
         channel = self._channel
         if channel.latency:
             channel.latency.add(_timestamps(ids, landed), channel.broker.wall.ns())

@@ -75,7 +75,7 @@ class Topic(Queue):
 
     @property
     def disk_bytes(self) -> int:
-        return 0 if self.ephemeral else sum(segment.size for log in self.logs for segment in log.segments)
+        return 0 if self.ephemeral else sum(segment.length for log in self.logs for segment in log.segments)
 
     @property
     def flowing(self) -> bool:
@@ -112,6 +112,11 @@ class Topic(Queue):
                 channel.append(start, end, size)
                 channel.message_count += end - start
         self.advance_all()
+
+    def filled_segment(self) -> None:
+        if not self.ephemeral and any(channel.consumers for channel in self.channels.values()):
+            self.changed()
+            self.broker.checkpoints.hurry()
 
     async def save(self) -> None:
         self.changed()

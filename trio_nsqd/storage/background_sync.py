@@ -52,6 +52,7 @@ class BackgroundSync:
             pass  # consumed and deleted already
         except OSError as error:
             volume.health.report(f"sync topic {self._log.name}", error)
+            segment.reusable = False
             if segment is self._log.active:
                 self._log.seal()
         else:

@@ -1,8 +1,6 @@
 """Group commit: all that was staged while the last write ran goes out in the next, with one sync."""
 
-import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
@@ -11,6 +9,7 @@ import trio
 
 from trio_nsqd.protocol import frames
 from trio_nsqd.protocol.frames import Bytes
+from trio_nsqd.storage.appender import Appender
 from trio_nsqd.storage.background_sync import BackgroundSync
 from trio_nsqd.storage.log import Log
 from trio_nsqd.storage.rows import Era
@@ -21,8 +20,6 @@ from trio_nsqd.wakeup import Wakeup
 # A record is read and lost whole, so only one command makes a larger one. Deferred messages are read in any order.
 _RECORD_SIZE, _DEFERRED_RECORD_SIZE = 128 << 10, 4 << 10
 _MANY = 50_000  # framing more messages than this would stall the event loop
-_SMALL_WRITE = 128 << 10
-_ZEROS = memoryview(bytes(1 << 20))
 
 
 @attrs.define(eq=False)
@@ -55,6 +52,9 @@ class Owner(Protocol):
     def committed(self, start: int, end: int, size: int) -> None:
         """Hear of messages once their OK is due, and no sooner."""
 
+    def filled_segment(self) -> None:
+        """A checkpoint may now free one for reuse."""
+
     async def stored(self) -> None:
         """Wait until the topic's existence is on disk."""
 
@@ -68,12 +68,12 @@ class Committer:
     def __init__(self, log: Log, owner: Owner) -> None:
         self.pending_bytes = 0  # staged or being written
         self.last_commit = trio.current_time()
+        self.appender = Appender(log)
         self._log, self._volume = log, log.volume
         self._owner = owner
         self._staged: list[_Staged] = []
         self._commit = Commit()
         self._ids = range(0)
-        self._zeroed_to = 0
         self._work = Wakeup()
         self._closing = False
         self._stopped: trio.Event | None = None
@@ -135,13 +135,11 @@ class Committer:
                 runs = await volume.disk.run(partial(self._frame, staged, first_id, now))
             else:
                 runs = self._frame(staged, first_id, now)
-            segment = log.active
-            # Space comes back a segment at a time, so on a small disk keep them small.
-            if not segment or segment.size >= min(volume.segment_size, volume.health.free // 4):
-                segment = await self._roll()
+            segment = self.appender.segment() or await self._roll()
             chunks, end = segment.encode(runs)
+            self.appender.pad(segment, chunks, end)
             if volume.sync_before_ack:
-                volume.count_sync(await volume.disk.run(partial(self._write_and_sync, segment, chunks, end)))
+                volume.count_sync(await volume.disk.run(partial(self.appender.write_and_sync, segment, chunks, end)))
             else:
                 volume.disk.write(segment.name, segment.size, chunks)
         except OSError as error:
@@ -183,38 +181,8 @@ class Committer:
         return runs
 
     async def _roll(self) -> Segment:
-        log, disk = self._log, self._volume.disk
-        log.seal()
+        if self._log.active:
+            self._owner.filled_segment()
+        self._log.seal()
         await self._owner.stored()  # or recovery would not know whose file this is
-        segment = log.new_segment(log.end)
-
-        def create() -> None:
-            try:
-                disk.create(segment.name)
-                disk.write(segment.name, 0, [segment.header(log.name)])
-                disk.sync_folder()
-            except OSError:
-                disk.remove(segment.name)
-                raise
-
-        await disk.run(create)
-        log.segments.append(segment)
-        log.active, self._zeroed_to = segment, 0
-        return segment
-
-    def _write_and_sync(self, segment: Segment, chunks: list[Bytes], end: int) -> float:
-        started = time.perf_counter()
-        if end > self._zeroed_to and end - segment.size < _SMALL_WRITE:
-            # Syncing blocks that exist is much quicker than syncing a file's growth, so grow in strides.
-            chunks.append(_ZEROS[: min(end, self._volume.segment_size // 8)])
-            self._zeroed_to = end + len(chunks[-1])
-        disk = self._volume.disk
-        try:
-            disk.write(segment.name, segment.size, chunks)
-            disk.sync(segment.name)
-        except OSError:
-            # Else a restart would find these records in the page cache, and believe its own sync of them.
-            with suppress(OSError):
-                disk.write(segment.name, segment.size, [bytes(end - segment.size)])
-            raise
-        return time.perf_counter() - started
+        return await self.appender.roll()

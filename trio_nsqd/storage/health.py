@@ -11,6 +11,7 @@ from trio_nsqd.wakeup import Wakeup
 BALLAST = "ballast"
 _BALLAST_SIZE = 2 << 20
 _PROBE = "probe"
+_ROOMY = 1 << 30
 _INTERVAL = 0.5  # longer than anything that failed waits to try again, so that health does not flap
 
 
@@ -34,6 +35,10 @@ class Health:
     @property
     def full(self) -> bool:
         return self.free - self._shortfall < self._reserve
+
+    @property
+    def roomy(self) -> bool:
+        return self.free > self._reserve + _ROOMY
 
     @property
     def problem(self) -> str | None:

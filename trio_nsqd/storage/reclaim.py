@@ -51,7 +51,7 @@ class Reclaimer:
         if not log.active or log.start < log.end or self._committer.pending_bytes:
             return math.inf
         if log.active.size < _WORTH_ROLLING and not log.volume.health.full:
-            if log.active.size < _WORTH_ROLLING_IDLE:
+            if log.active.length < _WORTH_ROLLING_IDLE:
                 return math.inf
             if now < idle_at:
                 return idle_at
@@ -59,9 +59,16 @@ class Reclaimer:
         return math.inf
 
     async def carry_out(self, plan: Plan) -> bool:
-        """False if some of it failed, and should be planned again."""
+        """False if some of it failed or was put off, and should be planned again."""
         log, disk, complete = self._log, self._log.volume.disk, True
         for segment, keep in plan.items():
+            if segment.spare and segment not in log.segments:  # reused meanwhile
+                continue
+            segment.spare = not keep and self._committer.appender.keeps(segment)
+            if segment.spare:
+                log.shelf.discard(segment.first, segment.end)
+                complete = False
+                continue
             try:
                 if keep:
                     smaller = await self._rewrite(segment, keep)
@@ -100,7 +107,8 @@ class Reclaimer:
             disk.sync_folder()
             return size
 
-        smaller.size, smaller.end = await disk.run(store), segment.end
+        smaller.size = smaller.length = await disk.run(store)
+        smaller.end = segment.end
         return smaller
 
 

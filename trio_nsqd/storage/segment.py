@@ -30,6 +30,7 @@ NEAR = 8 << 10  # stop bisecting a file this close to the goal
 _LONGEST_WINDOW = 1 << 20
 _MOST_MARKS = 2048, 32768  # by lane: deferred messages are read in any order, and each costs memory anyway
 _OFFSET_BITS = 40
+_PAGE = 4096
 
 # Where it starts and ends in the file, count, first position, first ID, bytes before, and all after its seal.
 Record = tuple[int, int, int, int, int, int, memoryview]
@@ -55,6 +56,9 @@ class Segment:
     serial: int  # rises with each file of a log; of two with one `first`, the later counts
     salt: int = attrs.Factory(lambda: secrets.randbits(64) | 1 << 63)
     size: int = _HEADER.size  # of the part that may be read
+    length: int = attrs.field(init=False)  # of the file
+    reusable: bool = attrs.field(init=False, default=False)  # we filled it, and no write or sync of it failed
+    spare: bool = attrs.field(init=False, default=False)  # finished, and kept only for its file to be reused
     name: str = attrs.field(init=False)
     end: int = attrs.field(init=False)  # records from this position on, if any, were never acknowledged
     _marker: bytes = attrs.field(init=False)
@@ -62,7 +66,7 @@ class Segment:
 
     def __attrs_post_init__(self) -> None:
         self.name = f"{self.topic}-{self.first:016x}-{self.serial}-{self.salt:016x}.log"
-        self.end = self.first
+        self.end, self.length = self.first, self.size
         self._marker = self.salt.to_bytes(8)[:4]
         self.forget_marks()
 
@@ -241,6 +245,11 @@ class Segment:
         if kept:
             return f"{self.name} is damaged from byte {start} to {end}; those bytes are kept in {name}"
         return f"{self.name} is cut short or blank from byte {start}, or the file after it is missing"
+
+
+def blank_until(end: int) -> int:
+    """A file whose last record ends there is blank up to this offset, or its own end. Old bytes may follow."""
+    return (end + _RECORD.size | _PAGE - 1) + 1
 
 
 def stored_size(count: int, size: int) -> int:
