@@ -82,11 +82,9 @@ def write_segment(batches, first=0):
     disk, segment, ends, size = MemoryDisk(), Segment(1, first, 0, salt=0x9E3779B97F4A7C15), [], 0
     disk.put(segment.name, [segment.header("t")])
     for bodies in batches:
-        at, sizes = segment.end, list(map(len, bodies))
-        dues = [7] * len(bodies) if first >= LATER else ()
-        run = Run(
-            at, at + len(bodies), 1 + at - first, size, sizes, dues, frames.messages(bodies, sizes, 1 + at - first, 5)
-        )
+        at, id = segment.end, 1 + segment.end - first
+        data, sizes = frames.messages(bodies, id, 5)
+        run = Run(at, at + len(bodies), id, size, sizes, [7] * len(bodies) if first >= LATER else (), data)
         chunks, end = segment.encode([run])
         disk.write(segment.name, segment.size, chunks)
         segment.grow(run.end, end)

@@ -132,7 +132,7 @@ async def test_fins_count_though_plain_bytes_follow(rig, compression):
     await rig.publish([b"a", b"b"])
     client = await upgraded(rig, compression)
     await client.say(b"SUB t c\nRDY 9\n")
-    await client.wire.stream.send_all(client.wire._encode(wire.fin(client.take())) + b"CLS\n")
+    await client.wire.stream.send_all(client.wire._layers[0].encode(wire.fin(client.take())) + b"CLS\n")
     await client.close()
     assert await rig.counts() == {}
 

@@ -44,13 +44,14 @@ class Backlog:
         if size is None:
             size = self.bytes * count // (self.count or 1)
         self.count -= count
-        self.bytes = max(self.bytes - size, 0) if self.count else 0
+        self.bytes = self.bytes - size if self.count and size < self.bytes else 0
         spans = self.spans
         while count:
-            start, end = spans.popleft()
+            start, end = spans[0]
             if start + count < end:
-                spans.appendleft((start + count, end))
+                spans[0] = start + count, end
                 return
+            spans.popleft()
             count -= end - start
 
     def count_below(self, position: int) -> int:

@@ -1,6 +1,5 @@
 """A channel: a position in its topic's logs, and the consumers who share what lies past it."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -132,25 +131,19 @@ class Channel(Queue):
         if self.deleted:
             return
         now = trio.current_time()
-        again = math.inf
-        if self.lanes[1].count and not self._admit_deferred():
-            again = now
-        if (due := self.held.next_due()) <= now:
-            self.held.promote(max(round(due * 1000), now_ms()), SLICE)
-            due = self.held.next_due()
-        expiry = limits.expire(self, now) if self.settings.ttl else math.inf
-        if expiry is not None:  # else an expired message may be next
-            again = min(again, expiry)
-            if expiry > now and not self.paused and not self._dispatch(now):
-                again = now
+        if self.lanes[1].count:
+            self._admit_deferred(now)
+        if self.held.counts[DEFERRED]:
+            if (due := self.held.next_due()) <= now:
+                self.held.promote(max(round(due * 1000), now_ms()), SLICE)
+            self.wake_at(max(self.held.next_due(), now))
+        if (not self.settings.ttl or limits.expire(self, now)) and not self.paused:
+            self._dispatch(now)
         if self.topic.bounded or self.ephemeral:
-            again = min(again, limits.trim(self, now))
-        again = min(again, due, self.flight.heap.next_deadline())
-        if again < self.alarm:
-            self.broker.scanner.schedule(self, max(again, now))
+            limits.trim(self)
 
-    def _admit_deferred(self) -> bool:
-        """Move a slice of deferred publishes into the deferred heap. False if more could be moved now."""
+    def _admit_deferred(self, now: float) -> None:
+        """Move a slice of deferred publishes into the deferred heap."""
         epoch, budget = self.broker.wall.epoch(), SLICE
         while budget > 0 and (head := self.head(1, _DEFERRED_READ)):
             run, start, end = head
@@ -162,35 +155,37 @@ class Channel(Queue):
             self.lanes[1].take(end - start, run.bytes_to(end) - run.bytes_to(start))
             self.changed()
             budget -= end - start
-        return budget > 0
+        if budget <= 0:
+            self.wake_at(now)
 
-    def _dispatch(self, now: float) -> bool:
-        """Share what is ready among consumers with room. False if more could be delivered now."""
+    def _dispatch(self, now: float) -> None:
+        """Share what is ready among consumers with room."""
         busy = False
         backlog, counts = self.lanes[0], self.held.counts
         for line in self._ready:
             turns = share = 0
-            while line and (depth := backlog.count + counts[READY]):
+            while line:
+                if not (depth := backlog.count + (ready_again := counts[READY])):
+                    return
                 if busy and trio.current_time() > now + _DISPATCH_TIME:
-                    return False
+                    return self.wake_at(now)
                 if not turns:
                     turns = len(line)
                     share = -(-depth // turns)
                 consumer = next(iter(line))
-                most = min(max(share, consumer.appetite), consumer.ready_count - len(consumer.in_flight))
+                most = consumer.ready_count - len(consumer.in_flight)
+                if most > share and most > consumer.appetite:
+                    most = max(share, consumer.appetite)
                 # The two take turns, so that neither a poison message nor a deep backlog starves the other.
-                ready_again = counts[READY]
                 held = ready_again > 0 and (self.held_first > 0 or not backlog.count)
-                source = delivery.from_held if held else delivery.from_backlog
-                arrived = source(self, consumer, most, now)
+                arrived = (delivery.from_held if held else delivery.from_backlog)(self, consumer, most, now)
                 line.move_to_end(consumer)
                 self.review(consumer)
-                self.changed()
+                self.topic.changed()
                 if not arrived:
-                    return True
+                    return
                 self.held_first = self.held_first - (ready_again - counts[READY]) if held else 1
                 turns, busy = turns - 1, True
-        return True
 
     def configure(self, overrides: Settings) -> None:
         self.overrides = overrides

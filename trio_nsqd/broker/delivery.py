@@ -12,7 +12,6 @@ from trio_nsqd.broker.lease import Lease
 from trio_nsqd.protocol.frames import HEAD_SIZE, MAX_ATTEMPTS, Bytes
 from trio_nsqd.storage.entries import ATTEMPTS, ATTEMPTS_SHIFT, POSITION, POSITION_SHIFT, SIZE_SHIFT, TIME_SHIFT
 from trio_nsqd.storage.run import Gap, Run
-from trio_nsqd.storage.segment import NEAR
 
 if TYPE_CHECKING:
     from trio_nsqd.broker.channel import Channel
@@ -25,11 +24,12 @@ _BELOW_POSITION = (1 << POSITION_SHIFT) - 1
 def from_backlog(channel: "Channel", consumer: Consumer, most: int, now: float) -> bool:
     """Deliver up to `most` from the head of the backlog: one slice of the log. False if it must wait."""
     backlog = channel.lanes[0]
-    head = channel.head(0, min(max(backlog.bytes, NEAR), _READ_AHEAD))
+    head = channel.head(0, _READ_AHEAD)
     if head is None:
         return not backlog.count
     run, start, end = head
-    end = min(end, start + most)
+    if end - start > most:
+        end = start + most
     frames = run.frames(start, end)
     if len(frames) > mailbox.CAPACITY:
         end = run.reach(start, end, mailbox.CAPACITY)
@@ -102,7 +102,5 @@ def _lease(
     timestamps = run.timestamps() if channel.latency else ()
     deadline = now + consumer.timeout
     lease = Lease(consumer, ids, attempts, now, deadline, frames, run.first_id, run.first, run.sizes, timestamps)
-    consumer.in_flight.update(dict.fromkeys(ids, lease))
-    consumer.message_count += len(ids)
-    channel.flight.begin(lease, len(frames) - HEAD_SIZE * len(ids))
+    channel.flight.begin(lease, len(frames))
     consumer.mailbox.put(lease, len(frames))

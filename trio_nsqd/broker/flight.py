@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import trio
@@ -13,6 +13,7 @@ from trio_nsqd.broker.clock import due_ms, now_ms
 from trio_nsqd.broker.consumer import Consumer
 from trio_nsqd.broker.lease import Lease, LeaseHeap
 from trio_nsqd.broker.queue import SLICE
+from trio_nsqd.protocol.frames import HEAD_SIZE
 from trio_nsqd.storage.entries import DEAD, DEFERRED, IN_FLIGHT, READY, STATE, TIMELESS, attempts_of, pack
 
 if TYPE_CHECKING:
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 # go-nsq and pynsq discard a message after five attempts, and a consumer in a crash loop would burn those
 # in seconds. So from this attempt on, a lost consumer's message waits out its timeout, as all do in nsqd.
 _PATIENT_ATTEMPT = 3
-_MOMENT = 0.002
+_MOMENT = 0.002  # to split a batch that one consumer finishes this soon would only multiply system calls
+_NONES = repeat(None)
 
 Messages = Iterable[tuple[int, Lease]]
 
@@ -32,7 +34,7 @@ class Flight:
     def __init__(self, channel: "Channel") -> None:
         self._channel = channel
         self._departed: dict[Consumer, None] = {}  # gone, but with messages waiting out a timeout
-        self.heap = LeaseHeap(self.holders)
+        self._heap = LeaseHeap(self.holders)
         self.finish_count = self.requeue_count = self.timeout_count = 0
         self.by_nearness = [0, 0, 0]
         self.bytes = 0  # kept up only while `metered`, since it costs work for each message
@@ -59,23 +61,31 @@ class Flight:
         self.bytes = sum(_bytes(consumer.in_flight.items()) for consumer in self.holders()) if on else 0
 
     def begin(self, lease: Lease, size: int) -> None:
-        self.heap.add(lease)
-        self.by_nearness[lease.consumer.nearness] += len(lease.ids)
+        """`size` is that of its frames."""
+        consumer, count = lease.consumer, len(lease.ids)
+        consumer.message_count += count
+        self.by_nearness[consumer.nearness] += count
         if self._metered:
-            self.bytes += size
+            self.bytes += size - HEAD_SIZE * count
+        self._cover(lease)
+
+    def _cover(self, lease: Lease) -> None:
+        lease.consumer.in_flight.update(zip(lease.ids, repeat(lease)))
+        self._heap.add(lease)
+        if lease.deadline < self._channel.alarm:
+            self._channel.wake_at(lease.deadline)
 
     def _land(self, consumer: Consumer, ids: Sequence[int]) -> tuple[Sequence[int], list[Lease], Sequence[int]]:
         """Take `ids` out of flight: those that were, their leases, and those that were not."""
-        found = list(map(consumer.in_flight.pop, ids, repeat(None)))
+        found: list[Any] = [*map(consumer.in_flight.pop, ids, _NONES)]
         missing: Sequence[int] = ()
         if not all(found):
             missing = [id for id, lease in zip(ids, found, strict=True) if not lease]
             ids = [id for id, lease in zip(ids, found, strict=True) if lease]
             found = list(filter(None, found))
-        landed = cast("list[Lease]", found)
         if self._metered:
-            self.bytes -= _bytes(zip(ids, landed, strict=True))
-        return ids, landed, missing
+            self.bytes -= _bytes(zip(ids, found, strict=True))
+        return ids, found, missing
 
     def finish(self, consumer: Consumer, ids: Sequence[int]) -> Sequence[int]:
         ids, landed, missing = self._land(consumer, ids)
@@ -87,7 +97,7 @@ class Flight:
         channel = self._channel
         if channel.latency:
             channel.latency.add(_timestamps(ids, landed), channel.broker.wall.ns())
-        channel.changed()
+        channel.topic.changed()
         return missing
 
     def requeue(self, consumer: Consumer, ids: Sequence[int], delay: float) -> Sequence[int]:
@@ -102,8 +112,7 @@ class Flight:
         for id in ids:
             if lease := consumer.in_flight.get(id):
                 deadline = min(trio.current_time() + consumer.timeout, lease.delivered + longest)
-                consumer.in_flight[id] = renewed = attrs.evolve(lease, ids=(id,), deadline=deadline, frames=None)
-                self.heap.add(renewed)
+                self._cover(attrs.evolve(lease, ids=(id,), deadline=deadline, frames=None))
         return [id for id in ids if id not in consumer.in_flight]
 
     def held_by_anyone(self, ids: Sequence[int]) -> set[int]:
@@ -112,13 +121,14 @@ class Flight:
 
     def expire(self, now: float) -> None:
         budget = SLICE
-        while budget > 0 and self.heap.next_deadline() <= now:
-            lease = self.heap.pop()
+        while budget > 0 and self._heap.next_deadline() <= now:
+            lease = self._heap.pop()
             budget -= len(lease.ids)
             self.timeout_count += self._recall(lease)
             if not lease.consumer.in_flight:
                 self._departed.pop(lease.consumer, None)
             self._channel.review(lease.consumer)
+        self._channel.wake_at(max(self._heap.next_deadline(), now))
 
     def orphan(self, consumer: Consumer) -> None:
         """Take back a lost consumer's messages, including those still in its mailbox."""
@@ -159,7 +169,7 @@ class Flight:
                 _void(lease)
             consumer.in_flight.clear()
         self._departed.clear()
-        self.heap.sweep()
+        self._heap.sweep()
         self.bytes = 0
 
 

@@ -62,7 +62,7 @@ class LeaseHeap:
 
     def add(self, lease: Lease) -> None:
         heappush(self._heap, (lease.deadline, next(self._order), lease))
-        self._credit -= min(len(lease.ids), 16)
+        self._credit -= len(lease.ids) if len(lease.ids) < 16 else 16
         if self._credit < 0:
             self.sweep()
 

@@ -5,6 +5,8 @@ from bisect import bisect_left
 from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
+import trio
+
 from trio_nsqd.broker.clock import now_ms
 from trio_nsqd.broker.queue import SLICE, Queue
 from trio_nsqd.storage.entries import READY, position_of, size_of, time_of
@@ -22,27 +24,30 @@ def _skip(queue: Queue, lane: int, run: Run, start: int, end: int, cause: str) -
     queue.drop(cause, end - start)
 
 
-def expire(channel: "Channel", now: float) -> float | None:
-    """Drop what has waited past the TTL. Returns when to call again, or None if a read will call."""
+def expire(channel: "Channel", now: float) -> bool:
+    """Drop what has waited past the TTL. False if an expired message may still be next."""
     ttl, held = round(channel.settings.ttl * 1000), channel.held
     cutoff = now_ms() - ttl
     stale = list(islice(takewhile(lambda entry: time_of(entry) < cutoff, held.ready()), SLICE))
     held.take_ready(stale)
     channel.drop("ttl", len(stale))
     oldest = held.oldest_ready()
-    again = math.inf if oldest is None else now + (time_of(oldest) - cutoff + 1) / 1000
+    again = math.inf if oldest is None else max(now + (time_of(oldest) - cutoff + 1) / 1000, now)
+    channel.wake_at(again)
 
     cutoff = channel.broker.wall.ms() - ttl
     for _ in range(_READS_AT_ONCE):
         if not (head := channel.head(0, _READ_AHEAD)):
-            return None if channel.lanes[0].count else again
+            return again > now and not channel.lanes[0].count
         run, start, end = head
         since = max(run.timestamp(start) // 1_000_000, channel.replayed_at)
         if since >= cutoff:
-            return min(again, now + (since - cutoff + 1) / 1000)
+            channel.wake_at(now + (since - cutoff + 1) / 1000)
+            return again > now
         fresh = bisect_left(range(start, end), cutoff * 1_000_000, lo=1, key=run.timestamp)
         _skip(channel, 0, run, start, start + fresh, "ttl")
-    return now
+    channel.wake_at(now)
+    return False
 
 
 def keep_window(queue: Queue, most: int, lanes: int = 1) -> None:
@@ -59,11 +64,11 @@ def keep_window(queue: Queue, most: int, lanes: int = 1) -> None:
             excess -= count
 
 
-def keep_newest(queue: Queue, allowance: int) -> bool:
-    """Drop the oldest, in whatever state but in flight, down to `allowance` bytes. False if more is to do."""
+def keep_newest(queue: Queue, allowance: int) -> None:
+    """Drop the oldest, in whatever state but in flight, down to `allowance` bytes."""
     for _ in range(_READS_AT_ONCE):
         if (excess := queue.waiting_bytes - allowance) <= 0:
-            return True
+            return
         # The oldest message of each lane, and when it was published.
         oldest = []
         for lane, base in enumerate(LANES):
@@ -72,7 +77,7 @@ def keep_newest(queue: Queue, allowance: int) -> bool:
             if entry is not None or queue.lanes[lane].count:
                 position = start if entry is None else position_of(entry)
                 if (run := queue.run_at(position)) is None:
-                    return True
+                    return
                 oldest.append((run.timestamp(position) if isinstance(run, Run) else 0, lane, entry, run))
         oldest.sort(key=lambda candidate: candidate[:2])
         _, lane, entry, found = oldest[0]
@@ -81,7 +86,7 @@ def keep_newest(queue: Queue, allowance: int) -> bool:
             victims = []
             for victim in queue.held.between(position_of(entry), queue.lanes[lane].start(found.end)):
                 position = position_of(victim)
-                if excess <= 0 or position >= found.end:
+                if excess <= 0 or position >= found.end or len(victims) == SLICE // 4:
                     break
                 if isinstance(found, Run) and found.timestamp(position) > horizon:
                     break
@@ -94,7 +99,7 @@ def keep_newest(queue: Queue, allowance: int) -> bool:
             enough = bisect_left(range(start, end), run.bytes_to(start) + excess, key=run.bytes_to)
             older = bisect_left(range(start, end), horizon + 1, lo=1, key=run.timestamp)
             _skip(queue, lane, run, start, start + min(enough, older), "max_bytes")
-    return False
+    queue.wake_at(trio.current_time())
 
 
 def _pinned_by_others(channel: "Channel") -> int:
@@ -107,8 +112,8 @@ def _pinned_by_others(channel: "Channel") -> int:
     return backlog.count - backlog.count_below(kept_from) + topic.lanes[1].count
 
 
-def trim(channel: "Channel", now: float) -> float:
-    """Apply whichever of those bounds a channel has. Returns when to call again."""
+def trim(channel: "Channel") -> None:
+    """Apply whichever of those bounds a channel has."""
     topic = channel.topic
     window = channel.broker.options.mem_queue_size
     if channel.depth > window and (topic.ephemeral or channel.ephemeral):
@@ -118,6 +123,4 @@ def trim(channel: "Channel", now: float) -> float:
     if topic.drops_oldest:
         # What the topic has not handed off is newer than all a channel has.
         allowance = topic.settings.max_bytes - (0 if channel.watching else topic.waiting_bytes)
-        if not keep_newest(channel, max(allowance, 0)):
-            return now
-    return math.inf
+        keep_newest(channel, max(allowance, 0))

@@ -14,7 +14,7 @@ class Mailbox:
     """Carries leases and replies, in order. It is bounded in bytes, by senders who look at `size` first."""
 
     def __init__(self) -> None:
-        self._send, self._receive = trio.open_memory_channel[Lease | bytes](math.inf)
+        self._send, self.receiver = trio.open_memory_channel[Lease | bytes](math.inf)
         self.size = 0  # of all that is waiting or being sent
         self._items = 0
 
@@ -23,9 +23,8 @@ class Mailbox:
         self._items += 1
         self._send.send_nowait(item)
 
-    async def take(self) -> tuple[list[Bytes], int]:
-        """All that is waiting, and the size to subtract once it is sent."""
-        item = await self._receive.receive()
+    def unpack(self, item: Lease | bytes) -> Bytes:
+        """The bytes of an item from `receiver`, and of all that wait behind it."""
         chunks: list[Bytes] = []
         while True:
             if isinstance(item, bytes):
@@ -35,5 +34,5 @@ class Mailbox:
                 item.frames = None
             self._items -= 1
             if not self._items:
-                return chunks, self.size
-            item = self._receive.receive_nowait()
+                return chunks[0] if len(chunks) == 1 else b"".join(chunks)
+            item = self.receiver.receive_nowait()

@@ -44,6 +44,13 @@ class Queue(ABC):
     def changed(self) -> None:
         """Note that a checkpoint is due."""
 
+    @abstractmethod
+    def tick(self, now: float) -> None:
+        """The scanner's call, when a time given to `wake_at` has come. It forgets any later ones."""
+
+    def wake_at(self, when: float) -> None:
+        self.broker.scanner.schedule(self, when)
+
     async def stored(self) -> None:
         """Wait until its creation is on disk. Raises OSError."""
         await self.broker.checkpoints.reach(self.created_in)
@@ -74,7 +81,8 @@ class Queue(ABC):
             run = self.logs[lane].read(start, self.advance, ahead)
             if run is None:
                 break
-            end = min(end, run.end)
+            if end > run.end:
+                end = run.end
             if isinstance(run, Run):
                 return run, start, end
             backlog.take(end - start)

@@ -89,7 +89,7 @@ class Retention:
         async with self.lock:
             for reclaimer, plan in zip(self._reclaimers, plans, strict=True):
                 if plan and not self._topic.deleted and not await reclaimer.carry_out(plan):
-                    self._topic.broker.scanner.schedule(self._topic, trio.current_time() + _PATIENCE)
+                    self._topic.wake_at(trio.current_time() + _PATIENCE)
 
     def abandon(self, plans: list[Plan]) -> None:
         """The checkpoint that would have allowed these failed."""

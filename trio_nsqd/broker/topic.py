@@ -133,14 +133,14 @@ class Topic(Queue):
                     channel.receive(lanes)
         if self.ephemeral and not self.awaiting_channels:
             limits.keep_window(self, self.broker.options.mem_queue_size, lanes=2)
-        if self.drops_oldest and not limits.keep_newest(self, self.settings.max_bytes):
-            self.broker.scanner.schedule(self, trio.current_time())
+        if self.drops_oldest:
+            limits.keep_newest(self, self.settings.max_bytes)
 
     def changed(self) -> None:
         if not self.dirty and not self.deleted:
             self.dirty = True
             if self.ephemeral:
-                self.broker.scanner.schedule(self, trio.current_time() + _EPHEMERAL_TIDYING)
+                self.wake_at(trio.current_time() + _EPHEMERAL_TIDYING)
             else:
                 self.broker.checkpoints.include(self)
 
@@ -155,7 +155,7 @@ class Topic(Queue):
         """Add this topic's rows to `changes`. Returns what may be deleted once they are stored."""
         self.dirty = False
         plans, again = self.retention.plan(trio.current_time())
-        self.broker.scanner.schedule(self, again)
+        self.wake_at(again)
         changes[rows.key(self.number)] = TopicRow(
             name=self.name,
             logs=[log.row() for log in self.logs],

@@ -2,6 +2,8 @@
 
 import re
 
+import trio
+
 from trio_nsqd.broker.topic import Refused
 from trio_nsqd.http import guard, params
 from trio_nsqd.http.messages import HttpError, Request, Response
@@ -11,39 +13,53 @@ from trio_nsqd.protocol.errors import ClientError
 from trio_nsqd.protocol.frames import Bytes
 
 _MILLISECONDS = re.compile(r"\+?[0-9]{1,18}")
+_SLICE = 128 << 10  # of a body, split before other tasks get a turn
 
 
 async def pub(node: Node, request: Request) -> Response:
     topic = await _permitted_topic(node, request)
     if not request.body:
         raise HttpError(400, "MSG_EMPTY")
-    return _stage(node, request, topic, [request.body])
+    return _stage(node, request, topic, [request.body], len(request.body))
 
 
 async def mpub(node: Node, request: Request) -> Response:
     topic, options = await _permitted_topic(node, request), node.options
-    bodies: list[Bytes]
-    if params.switch(request, "binary", False):
-        bodies = _binary_bodies(request.body, Limits(options.max_msg_size, options.max_body_size, 0))
-    else:
-        bodies = list(filter(None, request.body.split(b"\n")))
-        if max(map(len, bodies), default=0) > options.max_msg_size:
-            raise HttpError(413, "MSG_TOO_BIG")
+    split = _binary_bodies if params.switch(request, "binary", False) else _lines
+    bodies, size = await split(request.body, Limits(options.max_msg_size, options.max_body_size, 0))
     if not bodies:
         await node.broker.topic(topic).stored()
         return Response(b"OK")
-    return _stage(node, request, topic, bodies)
+    return _stage(node, request, topic, bodies, size)
 
 
-def _binary_bodies(data: bytes, limits: Limits) -> list[Bytes]:
+async def _lines(data: bytes, limits: Limits) -> tuple[list[Bytes], int]:
+    bodies: list[Bytes] = []
+    at = newlines = 0
+    while at < len(data):
+        if at:
+            await trio.lowlevel.checkpoint()
+        start, at = at, data.find(b"\n", at + _SLICE) + 1 or len(data)
+        lines = data[start:at].split(b"\n")
+        if at - start > limits.message_size and max(map(len, lines)) > limits.message_size:
+            raise HttpError(413, "MSG_TOO_BIG")
+        bodies += filter(None, lines)
+        newlines += len(lines) - 1
+    return bodies, len(data) - newlines
+
+
+async def _binary_bodies(data: bytes, limits: Limits) -> tuple[list[Bytes], int]:
     try:
-        body = MultiBody(int.from_bytes(data[:4], signed=True) if len(data) >= 4 else 0, limits)
-        body.read(data, 4)
+        body, at = MultiBody(int.from_bytes(data[:4], signed=True) if len(data) >= 4 else 0, limits), 4
+        while body.missing and at + body.need <= len(data):
+            if body.bodies:
+                await trio.lowlevel.checkpoint()
+            at += body.read(data[at : at + body.need + _SLICE], 0)
     except ClientError as error:
         raise HttpError(413, error.code.removeprefix("E_")) from None
     if body.missing:
         raise HttpError(413, "BAD_MESSAGE")
-    return body.bodies
+    return body.bodies, body.size
 
 
 async def _permitted_topic(node: Node, request: Request) -> str:
@@ -54,14 +70,14 @@ async def _permitted_topic(node: Node, request: Request) -> str:
     return name
 
 
-def _stage(node: Node, request: Request, name: str, bodies: list[Bytes]) -> Response:
+def _stage(node: Node, request: Request, name: str, bodies: list[Bytes], size: int) -> Response:
     delay = 0.0
     if (defer := request.query.get("defer")) is not None and (
         not _MILLISECONDS.fullmatch(defer) or (delay := int(defer) / 1000) > node.options.longest_defer
     ):
         raise HttpError(400, "INVALID_DEFER")
     try:
-        return Response(b"OK", commit=node.broker.publish(name, bodies, sum(map(len, bodies)), delay))
+        return Response(b"OK", commit=node.broker.publish(name, bodies, size, delay))
     except Refused as refusal:
         node.broker.count_refusal(name, len(bodies))
         raise HttpError(503, refusal.code, str(refusal)) from None

@@ -90,4 +90,4 @@ class _Connection:
             parts.append(response.encode(request))
         self._unsent.clear()
         if not self._wire.send_nowait(b"".join(parts)):
-            await self._wire.send(b"")
+            await self._wire.flush()

@@ -27,7 +27,8 @@ class Wire:
         self.compression = ""
         self._socket = stream if isinstance(stream, SocketStream) else None
         self._layers: list[Layer] = []  # from the stream up
-        self._unsent = b""
+        self._unsent: Bytes = b""
+        self._undeflated = b""  # follows that
         self._decoded_since_yield = 0
 
     async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
@@ -109,34 +110,36 @@ class Wire:
             self._layers[0].feed(data)
         return decoded
 
-    def _encode(self, data: Bytes) -> Bytes:
-        for layer in reversed(self._layers):
-            data = layer.encode(data)
-        return data
-
     def send_nowait(self, data: Bytes) -> bool:
-        """Only while no `send` is under way. If it returns False, the next `send` finishes the job."""
-        if self._layers:
-            data = self._encode(data)
-        sent = self._socket.send_nowait(data) if self._socket and not self._unsent else 0
-        if sent < len(data):
-            self._unsent += data[sent:]
-        return not self._unsent
+        """Only while no `flush` is under way. If it returns False, the next `flush` finishes the job."""
+        if self._layers and data:
+            if self._undeflated or (len(data) > _WORTH_A_THREAD and self.compression == "deflate"):
+                self._undeflated += data
+                return False
+            for layer in reversed(self._layers):
+                data = layer.encode(data)
+        if self._unsent or not self._socket:
+            self._unsent = b"".join([self._unsent, data])
+        elif (sent := self._socket.send_nowait(data)) < len(data):
+            self._unsent = memoryview(data)[sent:]
+        return not (self._unsent or self._undeflated)
 
-    async def send(self, data: Bytes) -> None:
-        if len(data) > _WORTH_A_THREAD and self.compression == "deflate":
-            data = await trio.to_thread.run_sync(self._layers[-1].encode, data)  # the one slow layer
-            data = self.tls.encode(data) if self.tls else data
-        elif data and self._layers:
-            data = self._encode(data)
-        if self._unsent:
-            data, self._unsent = self._unsent + data, b""
+    async def flush(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if plain := self._undeflated:
+            self._undeflated = b""
+            deflated = await trio.to_thread.run_sync(self._layers[-1].encode, plain)  # the one slow layer
+            data = b"".join([data, self.tls.encode(deflated) if self.tls else deflated])
         if data:
             await self.stream.send_all(data)
 
+    async def send(self, data: Bytes) -> None:
+        if not self.send_nowait(data):
+            await self.flush()
+
     def release(self) -> None:
         """Free the layers' buffers now: a finished connection is cyclic garbage, and may lie about for long."""
-        self._layers, self._unsent, self.tls = [], b"", None
+        self._layers, self._unsent, self._undeflated, self.tls = [], b"", b"", None
 
     async def linger(self) -> None:
         """Closing on unread input resets the connection, which can destroy a last reply on its way."""

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Sequence
 
 Bytes = bytes | memoryview
+WORTH_A_VIEW = 4096  # from this size on, a view of some bytes is cheaper than a copy
 
 MAGIC = b"  V2"
 RESPONSE, ERROR, MESSAGE = range(3)
@@ -50,23 +51,31 @@ class _SizeFields(dict[int, bytes]):
 _size_field = _SizeFields().__getitem__
 
 
-def messages(bodies: Sequence[Bytes], sizes: Sequence[int], first_id: int, timestamp: int) -> bytes:
-    """The frames for a first delivery of `bodies`, with consecutive IDs.
+def messages(bodies: Sequence[Bytes], first_id: int, timestamp: int) -> tuple[bytes, list[int]]:
+    """The frames for a first delivery of `bodies`, with consecutive IDs, and each body's size.
 
     No bytecode runs per message: each is four ready-made pieces, laid out by slice and joined.
     """
-    pages = []
-    done = 0
-    while done < len(bodies):
-        page, start = divmod(first_id + done, _ID_PAGE)
-        count = min(_ID_PAGE - start, len(bodies) - done)
-        pieces: list[Bytes] = [_SHARED_HEAD.pack(MESSAGE, timestamp, 1, b"%013x" % page)] * (4 * count)
-        pieces[0::4] = map(_size_field, sizes[done : done + count])
-        pieces[2::4] = _ID_ENDINGS[start : start + count]
-        pieces[3::4] = bodies[done : done + count]
-        pages.append(b"".join(pieces))
-        done += count
-    return b"".join(pages)
+    page, start = divmod(first_id, _ID_PAGE)
+    if start + len(bodies) > _ID_PAGE:
+        return _page_by_page(bodies, first_id, timestamp)
+    sizes = [*map(len, bodies)]
+    pieces: list[Bytes] = [_SHARED_HEAD.pack(MESSAGE, timestamp, 1, b"%013x" % page)] * (4 * len(sizes))
+    pieces[0::4] = map(_size_field, sizes)
+    pieces[2::4] = _ID_ENDINGS[start : start + len(sizes)]
+    pieces[3::4] = bodies
+    return b"".join(pieces), sizes
+
+
+def _page_by_page(bodies: Sequence[Bytes], first_id: int, timestamp: int) -> tuple[bytes, list[int]]:
+    pages: list[bytes] = []
+    sizes: list[int] = []
+    while (done := len(sizes)) < len(bodies):
+        room = _ID_PAGE - (first_id + done) % _ID_PAGE
+        data, more = messages(bodies[done : done + room], first_id + done, timestamp)
+        pages.append(data)
+        sizes += more
+    return b"".join(pages), sizes
 
 
 def message(body: bytes, id: int, timestamp: int) -> bytes:

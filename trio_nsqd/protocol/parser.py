@@ -10,7 +10,7 @@ from trio_nsqd.protocol import names
 from trio_nsqd.protocol.bodies import Limits, MultiBody, check_size, read_size
 from trio_nsqd.protocol.commands import Answer, Command, Publish
 from trio_nsqd.protocol.errors import ClientError, shown
-from trio_nsqd.protocol.frames import MAGIC, Bytes
+from trio_nsqd.protocol.frames import MAGIC, WORTH_A_VIEW, Bytes
 
 MAX_LINE = 16 << 10
 MAX_HANDSHAKE = 64 << 10  # of IDENTIFY or AUTH: megabytes of JSON would stall the event loop, before any auth
@@ -19,7 +19,6 @@ _FINS = re.compile(rb"(?:FIN [0-9a-f]{16}\n)++").match
 _REQS = re.compile(rb"REQ [0-9a-f]{16}( [0-9]{1,18}\n)(?:REQ [0-9a-f]{16}\1)*+").match
 _OUR_ID = re.compile(rb"[0-9a-f]{16}").fullmatch
 _PUBLISHES = (b"PUB", b"MPUB", b"DPUB")
-_LARGE = 4096  # from this size on, a view of a body is cheaper than a copy
 
 
 def parse_name(verb: str, kind: str, param: bytes) -> str:
@@ -174,7 +173,7 @@ class Parser:
             end = start + size
             if not 0 < size <= largest or end > available:
                 break
-            bodies.append(data[start:end] if size < _LARGE else memoryview(data)[start:end])
+            bodies.append(data[start:end] if size < WORTH_A_VIEW else memoryview(data)[start:end])
             at = end
         if count := len(bodies):
             size, self._at = at - self._at - head * count, at

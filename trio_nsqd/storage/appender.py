@@ -49,7 +49,7 @@ class Appender:
         self._zeroed_to = 0
         if spare := next((old for old in log.segments if old.spare), None):
             log.segments.remove(spare)
-            segment.length = spare.length
+            segment.allocated = spare.length
             self.pad(segment, chunks, segment.size)
 
         def create() -> None:
@@ -77,18 +77,16 @@ class Appender:
         """Add the zeros, if any, that should follow chunks that reach to `end`."""
         if (blank := blank_until(end)) <= self._zeroed_to:
             return
-        if end < segment.length:
+        if end < segment.allocated:
             # Whole pages need not be read first, and recovery can tell old bytes from a torn record.
-            zeros = min(blank, segment.length) - end
+            zeros = min(blank, segment.allocated) - end
         elif self._volume.sync_before_ack and end - segment.size < _SMALL_WRITE:
             zeros = min(end, self._limit // 8, len(_ZEROS))
+            segment.allocated = end + zeros
         else:
-            zeros = 0
-        if zeros:
-            chunks.append(_ZEROS[:zeros])
+            return
+        chunks.append(_ZEROS[:zeros])
         self._zeroed_to = end + zeros
-        if segment.length < self._zeroed_to:
-            segment.length = self._zeroed_to
 
     def write_and_sync(self, segment: Segment, chunks: list[Bytes], end: int) -> float:
         """Blocks. Returns the seconds that it took."""

@@ -1,5 +1,7 @@
 """Group commit: all that was staged while the last write ran goes out in the next, with one sync."""
 
+import errno
+from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
@@ -11,15 +13,17 @@ from trio_nsqd.protocol import frames
 from trio_nsqd.protocol.frames import Bytes
 from trio_nsqd.storage.appender import Appender
 from trio_nsqd.storage.background_sync import BackgroundSync
+from trio_nsqd.storage.gathering import Gathering
 from trio_nsqd.storage.log import Log
 from trio_nsqd.storage.rows import Era
-from trio_nsqd.storage.run import Run
+from trio_nsqd.storage.run import LONG_RUN, Run
 from trio_nsqd.storage.segment import Segment
 from trio_nsqd.wakeup import Wakeup
 
 # A record is read and lost whole, so only one command makes a larger one. Deferred messages are read in any order.
 _RECORD_SIZE, _DEFERRED_RECORD_SIZE = 128 << 10, 4 << 10
-_MANY = 50_000  # framing more messages than this would stall the event loop
+MESSAGE_WEIGHT = 100  # what a staged message costs beyond its body, as so many bytes
+_HEAVY = 4 << 20  # to frame and write more than this would stall the event loop
 
 
 @attrs.define(eq=False)
@@ -28,7 +32,7 @@ class Commit:
 
     done: bool = False
     error: str | None = None
-    watchers: dict[Callable[[], None], None] = attrs.Factory(dict)
+    watchers: dict[Callable[[], None], None] = attrs.Factory(dict)  # one for each publisher
 
     def settle(self, error: str | None) -> None:
         self.done, self.error = True, error
@@ -41,9 +45,9 @@ class Commit:
 class _Staged:
     """A record to be."""
 
-    bodies: list[Bytes] = attrs.Factory(list)
-    delays: list[int] = attrs.Factory(list)
-    size: int = 0
+    bodies: list[Bytes]
+    delays: list[tuple[int, int]]  # in ms, each with how many bodies in a row have it
+    size: int
 
 
 class Owner(Protocol):
@@ -73,9 +77,10 @@ class Committer:
         self._owner = owner
         self._staged: list[_Staged] = []
         self._commit = Commit()
-        self._ids = range(0)
+        self._next_id = self._ids_end = 0
         self._work = Wakeup()
         self._closing = False
+        self._gathering = Gathering()
         self._stopped: trio.Event | None = None
 
     def stage(self, bodies: list[Bytes], size: int, delay: float) -> Commit:
@@ -85,13 +90,15 @@ class Committer:
                 self._stopped = trio.Event()
                 self._volume.nursery.start_soon(self._run, self._stopped)
             self._work.ring()
-        if not staged or staged[-1].size + size > (_DEFERRED_RECORD_SIZE if delay else _RECORD_SIZE):
-            staged.append(_Staged())
-        record = staged[-1]
-        record.bodies += bodies
-        record.size += size
+        elif self._gathering.arrival:
+            self._gathering.arrival.ring()
+        if staged and (record := staged[-1]).size + size <= (_DEFERRED_RECORD_SIZE if delay else _RECORD_SIZE):
+            record.bodies += bodies
+            record.size += size
+        else:
+            staged.append(record := _Staged([*bodies], [], size))
         if delay:
-            record.delays += [round(delay * 1000)] * len(bodies)
+            record.delays.append((round(delay * 1000), len(bodies)))
         self.pending_bytes += size
         self._volume.staged_bytes += size
         return self._commit
@@ -110,6 +117,8 @@ class Committer:
                 background = BackgroundSync(self._log, nursery)
                 while self._staged or not self._closing:
                     await self._work.wait()
+                    if self._staged and self._gathering.incomplete(self._commit.watchers):
+                        await self._gathering.wait(self._commit.watchers)
                     if self._staged:
                         await self._write_staged(background)
                 background.finish()
@@ -118,28 +127,31 @@ class Committer:
 
     async def _write_staged(self, background: BackgroundSync) -> None:
         staged, commit, self._staged, self._commit = self._staged, self._commit, [], Commit()
-        log, volume, now = self._log, self._volume, self._volume.wall_clock()
-        size = count = 0
+        log, volume, appender, now = self._log, self._volume, self.appender, self._volume.wall_clock()
+        size, count = self.pending_bytes, 0
         for record in staged:
-            size += record.size
             count += len(record.bodies)
         try:
             latest, log.latest = log.latest, now
             if now < latest:  # the clock stepped back, which a seek by time must know even after a crash
                 log.eras.append(Era(log.end, latest))
                 await self._owner.save()
-            if len(self._ids) < count:
-                self._ids = volume.ids.block(count)
-            first_id, self._ids = self._ids[0], self._ids[count:]
-            if count > _MANY:
-                runs = await volume.disk.run(partial(self._frame, staged, first_id, now))
+            if self._ids_end - self._next_id < count:
+                block = volume.ids.block(count)
+                self._next_id, self._ids_end = block.start, block.stop
+            segment = appender.segment() or await self._roll()
+            if heavy := size + MESSAGE_WEIGHT * count > _HEAVY:
+                runs, chunks, end = await volume.disk.run(partial(self._encode, staged, segment, now))
             else:
-                runs = self._frame(staged, first_id, now)
-            segment = self.appender.segment() or await self._roll()
-            chunks, end = segment.encode(runs)
-            self.appender.pad(segment, chunks, end)
+                runs, chunks, end = self._encode(staged, segment, now)
             if volume.sync_before_ack:
-                volume.count_sync(await volume.disk.run(partial(self.appender.write_and_sync, segment, chunks, end)))
+                started = trio.current_time()
+                volume.count_sync(await volume.disk.run(partial(appender.write_and_sync, segment, chunks, end)))
+                self._gathering.expect(len(commit.watchers | self._commit.watchers), trio.current_time() - started)
+            elif heavy:
+                await volume.disk.run(partial(volume.disk.write, segment.name, segment.size, chunks))
+                if segment is not log.active:
+                    raise OSError(errno.EIO, "an earlier sync of its file failed")
             else:
                 volume.disk.write(segment.name, segment.size, chunks)
         except OSError as error:
@@ -152,10 +164,10 @@ class Committer:
         log.end += count
         log.bytes += size
         segment.grow(log.end, end)
+        commit.settle(None)  # first, so that publishers make their next batch while we deliver this one
         self.last_commit = trio.current_time()
         if volume.durable and not volume.sync_before_ack:
             background.written(segment, count)
-        commit.settle(None)  # first, so that publishers make their next batch while we deliver this one
         log.fresh = runs
         self._owner.committed(start, log.end, size)
         log.fresh = ()
@@ -167,18 +179,24 @@ class Committer:
         commit.settle(reason)
         following.settle(reason)
 
-    def _frame(self, staged: Sequence[_Staged], first_id: int, now: int) -> list[Run]:
+    def _encode(self, staged: Sequence[_Staged], segment: Segment, now: int) -> tuple[list[Run], list[Bytes], int]:
+        """The runs, the chunks that append them, and the segment's size after that."""
         position, before = self._log.end, self._log.bytes
         runs = []
         for record in staged:
-            sizes = list(map(len, record.bodies))
-            dues = record.delays and list(map((-(-now // 1_000_000)).__add__, record.delays))
-            data = frames.messages(record.bodies, sizes, first_id, now)
-            runs.append(Run(position, position + len(sizes), first_id, before, sizes, dues, data))
+            data, sizes = frames.messages(record.bodies, self._next_id, now)
+            dues = array("q") if record.delays else ()
+            for delay, count in record.delays:
+                dues += array("q", [-(-now // 1_000_000) + delay]) * count
+            runs.append(Run(position, position + len(sizes), self._next_id, before, sizes, dues, data))
+            if len(sizes) > LONG_RUN:
+                runs[-1].index()
             position += len(sizes)
-            first_id += len(sizes)
+            self._next_id += len(sizes)
             before += record.size
-        return runs
+        chunks, end = segment.encode(runs)
+        self.appender.pad(segment, chunks, end)
+        return runs, chunks, end
 
     async def _roll(self) -> Segment:
         if self._log.active:

@@ -107,8 +107,7 @@ class Reclaimer:
             disk.sync_folder()
             return size
 
-        smaller.size = smaller.length = await disk.run(store)
-        smaller.end = segment.end
+        smaller.size, smaller.end = await disk.run(store), segment.end
         return smaller
 
 

@@ -8,13 +8,14 @@ from itertools import accumulate
 
 import attrs
 
-from trio_nsqd.protocol.frames import ATTEMPTS_AT, HEAD_SIZE, TIMESTAMP_AT, Bytes
+from trio_nsqd.protocol.frames import ATTEMPTS_AT, HEAD_SIZE, TIMESTAMP_AT, WORTH_A_VIEW, Bytes
 
 # A topic has two logs, or lanes: one for messages due now and one for deferred publishes. Positions in
 # a lane are consecutive, so a depth is a subtraction; the second lane's start here, so one number says both.
 LATER = 1 << 60
 LANES = (0, LATER)
 
+LONG_RUN = 50_000  # messages; whoever makes a longer run should `index` it, off the event loop
 _SUMS_BEFORE_A_TABLE = 8  # most runs go out in one or two slices, for which a table of offsets does not pay
 _read_timestamp = struct.Struct(">q").unpack_from
 
@@ -38,9 +39,14 @@ class Run:
     _sums: int = attrs.field(init=False, default=0)
     _timestamps: Sequence[int] = attrs.field(init=False, default=())
 
-    def _all_offsets(self) -> Sequence[int]:
-        self._offsets = array("I", list(accumulate(map(HEAD_SIZE.__add__, self.sizes), initial=0)))
-        return self._offsets
+    def index(self) -> Sequence[int]:
+        """Make the table of offsets. It goes in slices, so that a thread doing so shares the GIL."""
+        offsets = array("I", [0])
+        for at in range(0, len(self.sizes), LONG_RUN):
+            lengths = map(HEAD_SIZE.__add__, self.sizes[at : at + LONG_RUN])
+            offsets.fromlist(list(accumulate(lengths, initial=offsets.pop())))
+        self._offsets = offsets
+        return offsets
 
     def offset(self, position: int) -> int:
         index = position - self.first
@@ -48,7 +54,7 @@ class Run:
             return self._offsets[index]
         self._sums += 1
         if self._sums > _SUMS_BEFORE_A_TABLE:
-            return self._all_offsets()[index]
+            return self.index()[index]
         return sum(self.sizes[:index]) + HEAD_SIZE * index
 
     def bytes_to(self, position: int) -> int:
@@ -58,11 +64,12 @@ class Run:
     def frames(self, start: int, end: int) -> Bytes:
         if start == self.first and end == self.end:
             return self.data
-        return memoryview(self.data)[self.offset(start) : self.offset(end)]
+        low, high = self.offset(start), self.offset(end)
+        return self.data[low:high] if high - low < WORTH_A_VIEW else memoryview(self.data)[low:high]
 
     def gather(self, positions: Iterable[int], attempts: int) -> bytes:
         """The frames at any `positions`, with that attempt count in place of 1."""
-        data, first, offsets = self.data, self.first, self._offsets or self._all_offsets()
+        data, first, offsets = self.data, self.first, self._offsets or self.index()
         frames = [data[offsets[position - first] : offsets[position - first + 1]] for position in positions]
         joined, (high, low) = bytearray().join(frames), attempts.to_bytes(2)
         for at in accumulate(map(len, frames[:-1]), initial=ATTEMPTS_AT):

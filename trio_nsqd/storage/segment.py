@@ -15,7 +15,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from trio_nsqd.protocol.frames import HEAD_SIZE, Bytes
 from trio_nsqd.storage.disk import Disk
-from trio_nsqd.storage.run import LATER, Gap, Run, lane_of
+from trio_nsqd.storage.run import LATER, LONG_RUN, Gap, Run, lane_of
 
 FORMAT = 1
 MAGIC = b"trio-nsqd log\n"
@@ -28,6 +28,7 @@ _NAME = re.compile(r"([0-9]+)-([0-9a-f]{16})-([0-9]+)-([0-9a-f]{16})\.log")
 
 NEAR = 8 << 10  # stop bisecting a file this close to the goal
 _LONGEST_WINDOW = 1 << 20
+_LONG_RECORD = 2 << 20  # too long to read on the event loop, or to copy
 _MOST_MARKS = 2048, 32768  # by lane: deferred messages are read in any order, and each costs memory anyway
 _OFFSET_BITS = 40
 _PAGE = 4096
@@ -56,7 +57,7 @@ class Segment:
     serial: int  # rises with each file of a log; of two with one `first`, the later counts
     salt: int = attrs.Factory(lambda: secrets.randbits(64) | 1 << 63)
     size: int = _HEADER.size  # of the part that may be read
-    length: int = attrs.field(init=False)  # of the file
+    allocated: int = attrs.field(init=False, default=0)  # where the file ends, if that is past `size`
     reusable: bool = attrs.field(init=False, default=False)  # we filled it, and no write or sync of it failed
     spare: bool = attrs.field(init=False, default=False)  # finished, and kept only for its file to be reused
     name: str = attrs.field(init=False)
@@ -66,9 +67,13 @@ class Segment:
 
     def __attrs_post_init__(self) -> None:
         self.name = f"{self.topic}-{self.first:016x}-{self.serial}-{self.salt:016x}.log"
-        self.end, self.length = self.first, self.size
+        self.end = self.first
         self._marker = self.salt.to_bytes(8)[:4]
         self.forget_marks()
+
+    @property
+    def length(self) -> int:
+        return max(self.size, self.allocated)
 
     @classmethod
     def from_file(cls, name: str, size: int) -> Self | None:
@@ -141,6 +146,8 @@ class Segment:
                 if found == marker and head < length <= size - start:
                     sealed = view[at + seal : at + length]
                     if at + length > available:
+                        if length > _LONG_RECORD and not wait:
+                            raise BlockingIOError
                         sealed = memoryview(disk.read(name, start + seal, length - seal, wait=wait))
                     if xxh3_64_intdigest(sealed, salt ^ start) == checksum:
                         yield start, start + length, count, first, first_id, before, sealed
@@ -229,7 +236,11 @@ class Segment:
         else:
             sizes = _little_endian(array("I", b"".join([r[6][head : head + 4 * r[2]] for r in records])))
         dues = b"".join([r[6][head + 4 * r[2] : head + 12 * r[2]] for r in records]) if first >= LATER else b""
-        return Run(first, end, first_id, before, sizes, _little_endian(array("q", dues)), b"".join(frames))
+        data = frames[0] if len(frames) == 1 and len(frames[0]) > _LONG_RECORD else b"".join(frames)
+        run = Run(first, end, first_id, before, sizes, _little_endian(array("q", dues)), data)
+        if len(sizes) > LONG_RUN:
+            run.index()
+        return run
 
     def _keep_aside(self, disk: Disk, start: int, end: int) -> str:
         """Copy damaged bytes to a file of their own, which nothing deletes, and say what was done."""

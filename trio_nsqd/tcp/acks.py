@@ -6,11 +6,9 @@ from collections.abc import Callable
 from trio_nsqd.protocol import frames
 from trio_nsqd.protocol.commands import Publish
 from trio_nsqd.protocol.errors import ClientError
-from trio_nsqd.storage.committer import Commit
+from trio_nsqd.storage.committer import MESSAGE_WEIGHT, Commit
 from trio_nsqd.tcp.pump import Pump
 from trio_nsqd.wakeup import Wakeup
-
-_MESSAGE_WEIGHT = 100  # memory that a staged message takes beyond its body
 
 
 def publish_failed(verb: str, reason: object) -> ClientError:
@@ -27,7 +25,7 @@ class Acks:
 
     def expect(self, commit: Commit, publish: Publish) -> None:
         count = len(publish.bodies)
-        weight = publish.size + _MESSAGE_WEIGHT * count
+        weight = publish.size + MESSAGE_WEIGHT * count
         self.weight += weight
         self._waiting.append((commit, publish.verb, publish.topic, publish.replies, count, weight))
         commit.watchers[self._answer] = None

@@ -29,26 +29,29 @@ class Pump:
         return self.unsent_replies > _MOST_UNSENT_REPLIES
 
     def reply(self, data: bytes) -> None:
-        size = len(data)
-        if not self.mailbox.size:  # nothing is ahead of it, so spare the pump a wake-up
-            if self._wire.send_nowait(data):
-                return
-            data = b""  # the wire has it
-        self.unsent_replies += size
-        self.mailbox.put(data, size)
+        if self.mailbox.size:
+            self.mailbox.put(data, len(data))
+        elif self._wire.send_nowait(data):  # nothing is ahead of it, so spare the pump a wake-up
+            return
+        else:
+            self.mailbox.put(b"", len(data))  # the wire has it
+        self.unsent_replies += len(data)
 
     async def run(self) -> None:
-        mailbox = self.mailbox
+        mailbox, wire = self.mailbox, self._wire
         while True:
-            chunks, size = await mailbox.take()
-            replies, self.sending_since = self.unsent_replies, trio.current_time()
-            await self._wire.send(chunks[0] if len(chunks) == 1 else b"".join(chunks))
-            del chunks  # or an idle connection would pin them
-            self.sending_since = math.inf
-            self.unsent_replies -= replies
+            data = mailbox.unpack(await mailbox.receiver.receive())
+            size, replies = mailbox.size, self.unsent_replies
+            if not wire.send_nowait(data):
+                self.sending_since = trio.current_time()
+                await wire.flush()
+                self.sending_since = math.inf
+            del data  # or an idle connection would pin it
+            if replies:
+                self.unsent_replies -= replies
+                self._progress.ring()
             was_full = mailbox.size >= CAPACITY
             mailbox.size -= size
-            self._progress.ring()
             if was_full and self.on_room:
                 self.on_room()
 
