@@ -3,13 +3,18 @@
 import socket
 import threading
 from contextlib import suppress
+from time import perf_counter
 
 import trio
-from trio.lowlevel import wait_readable, wait_writable
+from trio.lowlevel import checkpoint, wait_readable, wait_writable
 
 from trio_nsqd.protocol.frames import Bytes
 
 RECEIVE_SIZE = 256 << 10
+
+# To sleep and be woken takes longer than a prompt peer does to answer, so such a peer is polled for that long.
+# It has to be prompt this many times first, and again each time that polling was in vain.
+_PROMPT, _DOUBTS = 100e-6, 50
 
 
 class _Scratch(threading.local):
@@ -34,6 +39,7 @@ class SocketStream(trio.abc.HalfCloseableStream):
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket, self._fd = sock, sock.fileno()
         self._buffer = _scratch.buffer
+        self._doubts = _DOUBTS
 
     def send_nowait(self, data: Bytes) -> int:
         """How much the kernel took. A broken socket takes nothing, and `send_all` says why."""
@@ -66,8 +72,16 @@ class SocketStream(trio.abc.HalfCloseableStream):
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         buffer = self._buffer[:max_bytes] if max_bytes else self._buffer
+        prompt_until = perf_counter() + _PROMPT
         while True:
-            await wait_readable(self._fd)
+            if self._doubts:
+                await wait_readable(self._fd)
+                self._doubts -= perf_counter() < prompt_until
+            elif perf_counter() < prompt_until:
+                await checkpoint()
+            else:
+                self._doubts = _DOUBTS
+                continue
             try:
                 return buffer[: self._socket.recv_into(buffer)].tobytes()
             except BlockingIOError:
