@@ -169,6 +169,60 @@ def deferred(scale):
     return figures
 
 
+def shedding(scale):
+    """A million deferred messages are dropped at once: while they wait, and once they are due."""
+    count, figures, rng = int(1e6 * scale), {}, random.Random(1)
+    ways = {
+        "emptying": "/channel/empty?topic=t&channel=c",
+        "deleting": "/channel/delete?topic=t&channel=c",
+        "a cap": "/topic/config?topic=t&max_bytes=1&overflow=drop-oldest",
+    }
+    ways_once_due = {
+        "a TTL": "/channel/config?topic=t&channel=c&ttl=1ms",
+        "a seek": "/channel/seek?topic=t&channel=c&to=latest",
+    }
+    for state, least, more in [("waiting", 3_000_000, {}), ("due", 1, ways_once_due)]:
+        commands = [b"DPUB t %d\n\0\0\0\2xx" % (least + rng.randrange(3000)) for _ in range(count)]
+        for way, target in (ways | more).items():
+            with Server(OURS) as server:
+                server.create("t", "c")
+                load.drive([producer := Producer(server, commands, 5000)])
+                load.close([producer])
+                wait_for(lambda: channel(server)["depth" if more else "deferred_count"] == count)  # noqa: B023
+                with longest_pause(server, figures, f"{state}, {way}"):
+                    server.request("POST", target)
+                    wait_for(lambda: not any(c["depth"] + c["deferred_count"] for c in server.topic("t")["channels"]))
+                    time.sleep(1)
+    return figures
+
+
+def flood(scale):
+    """The largest commands, made of one-byte messages, to a consumer and then through a restart."""
+    size, figures = int((5 << 20) * scale), {}
+    binary = (size // 5 - 1).to_bytes(4) + b"\0\0\0\1x" * (size // 5 - 1)
+    lines = b"x\n" * (size // 2)
+
+    def take_some():
+        consumer = Consumer(server, "t", "c", Tally(200_000 * scale), 2500)
+        load.drive([consumer])
+        load.close([consumer])
+
+    for ack in ("sync", "write"):
+        with Server(OURS, f"--ack={ack}") as server:
+            server.create("t", "c")
+            with longest_pause(server, figures, f"--ack={ack}"):
+                for query, body in [("", lines), ("&binary=true", binary), ("&defer=3600000", lines[: size // 3])] * 2:
+                    server.request("POST", f"/mpub?topic=t{query}", body)
+                load.drive([producer := Producer(server, [b"MPUB t\n" + traffic.sized(binary)] * 4, 4)])
+                load.close([producer])
+                take_some()
+            server.stop(signal.SIGKILL)
+            server.start()
+            with longest_pause(server, figures, f"--ack={ack}, reading them back"):
+                take_some()
+    return figures
+
+
 def stragglers(scale):
     """600 MB pass six messages that are requeued for an hour, and six deferred for as long."""
     each = int(100_000 * scale)
@@ -208,7 +262,8 @@ def dead(scale):
 
 
 SCENARIOS = {
-    scenario.__name__: scenario for scenario in (start, timers, backlog, connections, deferred, stragglers, dead)
+    scenario.__name__: scenario
+    for scenario in (start, timers, backlog, connections, deferred, shedding, flood, stragglers, dead)
 }
 
 

@@ -144,6 +144,7 @@ class Broker:
         while saved:
             topic = Topic(self, saved.pop(next(iter(saved))))
             self.topics[topic.name] = topic
+            topic.drop("torn", self.store.torn[topic.number])
             topic.advance_all()
             if any(log.segments for log in topic.logs):
                 topic.changed()

@@ -11,6 +11,7 @@ DROP_CAUSES = (
     "max_bytes",
     "sampled",
     "seek",
+    "torn",
     "ttl",
 )
 

@@ -5,6 +5,7 @@ import os
 import resource
 import socket
 import stat
+import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -13,6 +14,7 @@ import trio
 
 from trio_nsqd import values
 from trio_nsqd.logs import logger
+from trio_nsqd.net.poller import Poller
 from trio_nsqd.net.stream import SocketStream
 from trio_nsqd.options import StartupError
 
@@ -87,6 +89,9 @@ class Acceptor:
 
     def __init__(self, nursery: trio.Nursery, reserve: int) -> None:
         self._nursery, self._reserve = nursery, reserve
+        self._poller = Poller() if sys.platform == "linux" else None
+        if self._poller:
+            nursery.start_soon(self._poller.run)
         self._open = 0
         self._warned_at = -60.0
 
@@ -102,7 +107,7 @@ class Acceptor:
                     sock, address = listener.accept()
                     self._open += 1
                     peer = Peer() if listener.family == socket.AF_UNIX else _peer(*address[:2])
-                    self._nursery.start_soon(self._handle, handler, SocketStream(sock), peer)
+                    self._nursery.start_soon(self._handle, handler, SocketStream(sock, self._poller), peer)
             except OSError as error:  # all others concern one connection, or say that none is waiting
                 if error.errno in _EXHAUSTED:
                     if trio.current_time() > self._warned_at + 60:

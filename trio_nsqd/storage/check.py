@@ -17,7 +17,7 @@ from trio_nsqd.storage.ids import SEQUENCE, first_sequence
 from trio_nsqd.storage.recovery import Segments, list_segments, recover
 from trio_nsqd.storage.rows import LogRow, NodeRow, Reserved, SavedTopic, SpansRow, TopicRow
 from trio_nsqd.storage.run import LANES
-from trio_nsqd.storage.segment import Segment
+from trio_nsqd.storage.segment import Segment, blank_until
 
 _WINDOW = 1 << 20
 _NEW_DATABASE = database.NAME + ".new"
@@ -96,7 +96,7 @@ class Check:
             if end - reported > _WINDOW:
                 progress(end - reported)
                 reported = end
-        if self._disk.read(segment.name, at, _WINDOW).strip(b"\0"):
+        if self._disk.read(segment.name, at, blank_until(at) - at).strip(b"\0"):
             self.notes.append(f"{segment.name} ends in part of a record, from byte {at}, as it would after a crash")
         progress(segment.size - reported)
 

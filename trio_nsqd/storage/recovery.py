@@ -13,7 +13,7 @@ from trio_nsqd.storage.health import BALLAST
 from trio_nsqd.storage.reclaim import UNFINISHED
 from trio_nsqd.storage.rows import LogRow, NodeRow, SavedTopic, SpansRow
 from trio_nsqd.storage.run import lane_of
-from trio_nsqd.storage.segment import Segment
+from trio_nsqd.storage.segment import Segment, Torn
 
 Segments = defaultdict[tuple[int, int], list[Segment]]  # by topic and lane, in order
 
@@ -25,6 +25,7 @@ class Recovered:
     topics: dict[int, SavedTopic]
     segments: Segments
     leftovers: list[str]  # files that the state says are of no more use
+    torn: list[Torn]
     ballast_size: int
 
 
@@ -41,18 +42,26 @@ def list_segments(sizes: dict[str, int]) -> tuple[Segments, list[str]]:
     return segments, replaced
 
 
-def recover_log(disk: Disk, row: LogRow, segments: list[Segment], backlog: SpansRow) -> None:
-    """Add to `row` and `backlog` what was appended after the last checkpoint, and set each segment's end."""
+def recover_log(disk: Disk, row: LogRow, segments: list[Segment], backlog: SpansRow) -> Torn | None:
+    """Add to `row` and `backlog` what was appended after the last checkpoint, and set each segment's end.
+
+    Returns what follows that and cannot be read. No checkpoint knows of it, so no channel will miss it.
+    """
     end, size = row.end, row.bytes
-    limit = None
+    limit = torn = None
     for segment in reversed(segments):
         if segment.serial >= row.serial or not row.synced:
             disk.sync(segment.name)  # what we serve must not vanish in a later power cut
         if segment.serial >= row.serial:
             if limit is None and segment.first > end:
                 end = segment.first
+            last, broken = segment.tail(disk) if size == row.bytes else (None, None)
+            if broken and limit is None and broken.positions.stop > row.end:
+                torn = attrs.evolve(
+                    broken, positions=range(max(broken.positions.start, row.end), broken.positions.stop)
+                )
             # Records past the next segment's start come from a write that failed.
-            if size == row.bytes and (last := segment.last_record(disk)) and last.end > row.end:
+            if last and last.end > row.end:
                 end = max(end, min(last.end, last.end if limit is None else limit))
                 row.latest = last.timestamp(last.end - 1)
                 size = last.bytes_before + last.bytes_to(max(last.first, min(last.end, end)))
@@ -63,6 +72,7 @@ def recover_log(disk: Disk, row: LogRow, segments: list[Segment], backlog: Spans
         backlog.spans.append((row.end, end))
         backlog.bytes += max(size - row.bytes, 0)
         row.end, row.bytes = end, max(size, row.bytes)
+    return torn
 
 
 def recover(disk: Disk) -> Recovered:
@@ -85,13 +95,15 @@ def recover(disk: Disk) -> Recovered:
             state.close()
         raise UnusableState(f"is damaged ({error})") from None
 
-    for topic in topics.values():
-        for lane, log in enumerate(topic.row.logs):
-            recover_log(disk, log, segments[topic.number, lane], topic.row.backlog[lane])
+    torn = [
+        recover_log(disk, log, segments[topic.number, lane], topic.row.backlog[lane])
+        for topic in topics.values()
+        for lane, log in enumerate(topic.row.logs)
+    ]
     leftovers += [name for name in sizes if name.endswith(f".log{UNFINISHED}")]
     for (number, _), files in segments.items():
         if node and number in node.deleted_topics:
             leftovers += [segment.name for segment in files]
         elif number not in topics:
             logger.warning("%s belongs to no known topic; `trio-nsqd check --repair` adopts it", files[0].name)
-    return Recovered(state, node, topics, segments, leftovers, sizes.get(BALLAST, 0))
+    return Recovered(state, node, topics, segments, leftovers, list(filter(None, torn)), sizes.get(BALLAST, 0))

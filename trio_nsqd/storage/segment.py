@@ -8,12 +8,13 @@ from array import array
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from typing import Self
 
 import attrs
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from trio_nsqd.protocol.frames import HEAD_SIZE, Bytes
+from trio_nsqd.protocol.frames import HEAD_SIZE, WORTH_A_VIEW, Bytes
 from trio_nsqd.storage.disk import Disk
 from trio_nsqd.storage.run import LATER, LONG_RUN, Gap, Run, lane_of
 
@@ -34,7 +35,7 @@ _OFFSET_BITS = 40
 _PAGE = 4096
 
 # Where it starts and ends in the file, count, first position, first ID, bytes before, and all after its seal.
-Record = tuple[int, int, int, int, int, int, memoryview]
+Record = tuple[int, int, int, int, int, int, Bytes]
 
 
 def _little_endian(numbers: "array[int]") -> "array[int]":
@@ -134,7 +135,7 @@ class Segment:
         name, marker, salt, size = self.name, self._marker, self.salt, self.size
         head, seal, unpack = _RECORD.size, _SEAL.size, _RECORD.unpack_from
         while offset < stop:
-            data = disk.read(name, offset, min(window + head, size - offset), wait=wait)
+            data = bytes(disk.read(name, offset, min(window + head, size - offset), wait=wait))
             view, available = memoryview(data), len(data)
             last = min(available - head + 1, stop - offset)
             if last <= 0:
@@ -144,14 +145,15 @@ class Segment:
                 found, checksum, length, count, first, first_id, before = unpack(view, at)
                 start = offset + at
                 if found == marker and head < length <= size - start:
-                    sealed = view[at + seal : at + length]
-                    if at + length > available:
-                        if length > _LONG_RECORD and not wait:
-                            raise BlockingIOError
+                    if (end := at + length) <= available:
+                        sealed = data[at + seal : end] if length < WORTH_A_VIEW else view[at + seal : end]
+                    elif length > _LONG_RECORD and not wait:
+                        raise BlockingIOError
+                    else:
                         sealed = memoryview(disk.read(name, start + seal, length - seal, wait=wait))
                     if xxh3_64_intdigest(sealed, salt ^ start) == checksum:
-                        yield start, start + length, count, first, first_id, before, sealed
-                        at += length
+                        yield start, offset + end, count, first, first_id, before, sealed
+                        at = end
                         continue
                 at = data.find(marker, at + 1)
                 if at < 0:
@@ -161,15 +163,25 @@ class Segment:
                     window = min(2 * window, _LONGEST_WINDOW)
             offset += at
 
-    def last_record(self, disk: Disk) -> Run | None:
-        """The last intact record, found by reading back from the end of the file."""
+    def tail(self, disk: Disk) -> tuple[Run | None, "Torn | None"]:
+        """The last intact record, found by reading back from the end of the file, and anything broken after it."""
         stop, window = self.size, NEAR
         while stop > _HEADER.size:
             start = max(_HEADER.size, stop - window)
             if found := list(self.records(disk, start, stop, window)):
-                return self._join(found[-1:])
+                return (last := self._join(found[-1:])), self._torn(disk, found[-1][1], last.end)
             stop, window = start, min(2 * window, _LONGEST_WINDOW)
-        return None
+        return None, self._torn(disk, _HEADER.size, self.first)
+
+    def _torn(self, disk: Disk, start: int, position: int) -> "Torn | None":
+        """Follow the heads of broken records for as long as they make sense."""
+        at, end = start, position
+        while data := bytes(disk.read(self.name, at, blank_until(at) - at)).rstrip(b"\0"):
+            _, _, length, count, first, _, _ = _RECORD.unpack_from(data.ljust(_RECORD.size, b"\0"))
+            if first != end or self.body_bytes(first, count, length) < count or not count:
+                return Torn(self, start, self.size, range(position, max(end, position + 1)))
+            at, end = at + length, end + count
+        return Torn(self, start, min(at, self.size), range(position, end)) if at > start else None
 
     def _approach(self, disk: Disk, position: int, wait: bool) -> tuple[int, int]:
         """Offsets between which the record holding `position` starts."""
@@ -197,43 +209,51 @@ class Segment:
         """The record that holds `position`, joined with those after it up to about `ahead` bytes."""
         try:
             low, high = self._approach(disk, position, wait)
-            taken: list[Record] = []
             resume, resume_position = self.size, self.end
-            expected = expected_id = stop = 0
-            for record in self.records(disk, low, self.size, max(high - low, 0) + ahead, wait):
-                start, end, count, first, first_id, _, _ = record
-                if taken:
-                    if first != expected or first_id != expected_id or first >= resume_position:
-                        break
-                elif first + count <= position:
-                    low = end
-                    continue
-                elif first > position:
+            records = self.records(disk, low, self.size, max(high - low, 0) + ahead, wait)
+            for record in records:
+                start, end, count, first = record[:4]
+                if first > position:
                     resume, resume_position = start, min(first, resume_position)
                     break
-                else:
-                    stop = start + ahead
-                taken.append(record)
-                expected, expected_id = first + count, first_id + count
-                if 2 * end - start > stop:  # another of this size would not fit
-                    break
+                if position < first + count:
+                    return self._join(self._with_sequels(record, records, start + ahead))
+                low = end
         except FileNotFoundError:
             return Gap(position, self.end, f"{self.name} is missing")
-        if taken:
-            self._mark(expected, taken[-1][1])
-            return self._join(taken)
         if not wait:
             raise BlockingIOError
-        return Gap(position, resume_position, self._keep_aside(disk, low, resume))
+        if kept := self.keep_aside(disk, low, resume):
+            cause = f"is damaged from byte {low} to {resume}; those bytes are kept in {kept}"
+        else:
+            cause = f"is cut short or blank from byte {low}, or the file after it is missing"
+        return Gap(position, resume_position, f"{self.name} {cause}")
+
+    def _with_sequels(self, record: Record, records: Iterator[Record], stop: int) -> list[Record]:
+        """`record`, and those that carry on its positions and IDs, up to about offset `stop`."""
+        start, end, count, first, first_id, _, _ = record
+        taken, expected, shift, limit = [record], first + count, first_id - first, self.end
+        if 2 * end - start <= stop and expected < limit:  # else another of this size would not fit, or count
+            for record in records:
+                start, end, count, first, first_id, _, _ = record
+                if first != expected or first_id != first + shift:
+                    break
+                taken.append(record)
+                expected += count
+                if 2 * end - start > stop or expected >= limit:
+                    break
+        self._mark(expected, taken[-1][1])
+        return taken
 
     @staticmethod
     def _join(records: list[Record]) -> Run:
         _, _, _, first, first_id, before, _ = records[0]
         head, width, end = _FIELDS.size, 12 if first >= LATER else 4, records[-1][3] + records[-1][2]
-        frames = [r[6][head + width * r[2] :] for r in records]
         if end - first == len(records):  # as publishers that wait for each OK leave them
+            frames = [*map(itemgetter(slice(head + width, None)), map(itemgetter(6), records))]
             sizes = array("I", [len(frame) - HEAD_SIZE for frame in frames])
         else:
+            frames = [r[6][head + width * r[2] :] for r in records]
             sizes = _little_endian(array("I", b"".join([r[6][head : head + 4 * r[2]] for r in records])))
         dues = b"".join([r[6][head + 4 * r[2] : head + 12 * r[2]] for r in records]) if first >= LATER else b""
         data = frames[0] if len(frames) == 1 and len(frames[0]) > _LONG_RECORD else b"".join(frames)
@@ -242,8 +262,8 @@ class Segment:
             run.index()
         return run
 
-    def _keep_aside(self, disk: Disk, start: int, end: int) -> str:
-        """Copy damaged bytes to a file of their own, which nothing deletes, and say what was done."""
+    def keep_aside(self, disk: Disk, start: int, end: int) -> str | None:
+        """Copy unreadable bytes to a file of their own, which nothing deletes. Returns its name, if there were any."""
         name, kept = f"{self.name}.{start}.damaged", 0
         with suppress(OSError):
             for offset in range(start, end, _LONGEST_WINDOW):
@@ -253,9 +273,17 @@ class Segment:
                         disk.create(name)
                     disk.write(name, kept, [data])
                     kept += len(data)
-        if kept:
-            return f"{self.name} is damaged from byte {start} to {end}; those bytes are kept in {name}"
-        return f"{self.name} is cut short or blank from byte {start}, or the file after it is missing"
+        return name if kept else None
+
+
+@attrs.frozen
+class Torn:
+    """Bytes past a segment's last intact record: a write that a crash interrupted, or damage. Nothing tells which."""
+
+    segment: Segment
+    start: int
+    end: int
+    positions: range  # as far as can be made out
 
 
 def blank_until(end: int) -> int:

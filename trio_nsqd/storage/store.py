@@ -3,6 +3,7 @@
 import errno
 import sqlite3
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -10,6 +11,7 @@ from functools import partial
 import attrs
 import trio
 
+from trio_nsqd.logs import logger
 from trio_nsqd.options import Options, StartupError
 from trio_nsqd.storage import database, rows
 from trio_nsqd.storage.cache import Cache
@@ -36,6 +38,7 @@ class Store:
     ) -> None:
         node = found.node or NodeRow(first_sequence(wall_clock()))
         self.saved = found.topics  # for the broker to take
+        self.torn: Counter[int] = Counter()  # unreadable messages at the ends of logs, by topic
         self.imported = node.imported
         self.deleted_topics: set[int] = set()  # whose files are not yet gone
         self.volume = Volume(
@@ -114,11 +117,20 @@ class Store:
             self.volume.health.release_ballast()
             write()
 
-    async def _start(self, leftovers: list[str]) -> None:
+    async def _start(self, found: Recovered) -> None:
         disk = self.volume.disk
+        for torn in found.torn:
+            self.torn[torn.segment.topic] += len(torn.positions)
+            logger.error(
+                "topic %s: its last %d messages cannot be read. If the crash interrupted their write, they never "
+                "had an OK; if not, they were damaged since. The bytes are kept in %s",
+                self.saved[torn.segment.topic].row.name,
+                len(torn.positions),
+                await disk.run(partial(torn.segment.keep_aside, disk, torn.start, torn.end)) or torn.segment.name,
+            )
         # A file that survived a crash may not be in the folder on disk yet, while the one it replaces is.
         await disk.run(disk.sync_folder)
-        await disk.run(partial(_remove, disk, leftovers))
+        await disk.run(partial(_remove, disk, found.leftovers))
         await disk.run(partial(self._with_room, self._database.prepare))
         await self.save({})
         await disk.run(disk.sync_folder)
@@ -145,7 +157,7 @@ async def open_store(
             try:
                 store = Store(disk, found, options, nursery, wall_clock)
                 try:
-                    await store._start(found.leftovers)
+                    await store._start(found)
                 except (OSError, sqlite3.Error) as error:
                     raise StartupError(f"cannot write to the data folder: {error}") from None
                 nursery.start_soon(store.volume.health.watch)

@@ -142,6 +142,8 @@ class Connection:
             begins = parser.feed(data)
             count = 0
             while command := parser.next():
+                if self._error and not isinstance(command, Answer):
+                    return  # woken before it was cancelled; an OK now would pass for the failed publish's
                 self._heard = math.inf
                 if session.lacks_tls and command.verb != "IDENTIFY":
                     raise ClientError("E_INVALID", f"cannot {command.verb} in current state (TLS required)")
