@@ -30,8 +30,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class AuthServer(ThreadingHTTPServer):
-    def __init__(self, handler=Handler):
+    def __init__(self, handler=Handler, tls=None):
         super().__init__(("127.0.0.1", 0), handler)
+        self.socket = tls.wrap_socket(self.socket, server_side=True) if tls else self.socket
         self.address = f"127.0.0.1:{self.server_port}"
         self.answers, self.requests = {"s3cret": grant()}, []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

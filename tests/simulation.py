@@ -57,17 +57,20 @@ class Simulation:
         self.image = None  # of the disk, once the daemon has crashed; nothing it says after that counts
         self.fuse, self.fuse_call = math.inf, None  # how many disk calls, and of what kind, until it does
         self.fault_rate, self.last_fault = 0, -math.inf
+        self.may_be_torn = False
         self.balances = {}
 
     # Faults
 
     def on_disk_call(self, call, name):
         self.fuse -= self.fuse_call in (call, None)
+        self.tally["files reused"] += call == "rename" and name.endswith(".log")
         if self.fuse < 0 and not self.image:
             self.crash()
         if self.rng.random() < self.fault_rate:
             self.last_fault = trio.current_time()
             self.tally["disk faults"] += 1
+            self.may_be_torn = True
             if call == "sync" and name.endswith(".log"):
                 self.fuse = max(self.fuse, 1)  # a kill before the blanking of that write is beyond anyone's help
                 self.unsynced_since = min(self.unsynced_since, trio.current_time() - 2 * SYNC_TIMEOUT)
@@ -79,6 +82,7 @@ class Simulation:
         self.tally["power cuts" if power else "kills"] += 1
         at_risk = power and self.rig.options.ack == "write"
         self.may_be_damaged |= at_risk
+        self.may_be_torn |= power
         synced = min(self.unsynced_since, now - 2 * SYNC_TIMEOUT) if at_risk else math.inf
         self.model.crashed(min(now, self.unhealthy_since()) - CHECKPOINT, synced)
 
@@ -101,6 +105,9 @@ class Simulation:
         self.rig.disk, self.image, self.publishers, self.balances = image or self.rig.disk, None, [], {}
         self.rig.disk.before = self.on_disk_call
         await self.rig.start()
+        torn = self.rig.node.statistics().dropped["torn"]
+        assert self.may_be_torn or not torn, "a log that was left whole is said to be torn"
+        self.may_be_torn = bool(torn)  # it is found again until a checkpoint has passed it
 
     async def crash_in_recovery(self, disk):
         images, calls = [], itertools.count(-self.rng.randrange(12))

@@ -26,6 +26,19 @@ async def test_a_batch_is_split_among_ready_consumers(rig):
     assert sorted(len(consumer.messages) for consumer in consumers) == [3, 20, 20, 20]
 
 
+@pytest.mark.parametrize(("pace", "shares"), [(0, [0, 10]), (0.01, [5, 5])])
+async def test_consumers_that_finish_in_a_moment_take_whole_batches_in_turn(rig, pace, shares):
+    consumers, rounds = [await rig.consumer() for _ in range(2)], []
+    for _ in range(5):
+        await rig.publish(wire.numbered(10))
+        await trio.sleep(pace)
+        rounds.append([len(consumer.messages) for consumer in consumers])
+        for consumer in consumers:
+            await consumer.write(wire.fin(consumer.take()))
+    assert [sorted(counts) for counts in rounds[1:]] == [shares] * 4
+    assert [sum(counts) for counts in zip(*rounds, strict=True)] == [25, 25]
+
+
 async def test_single_messages_take_turns(rig):
     consumers = [await rig.consumer() for _ in range(3)]
     for body in wire.numbered(9):

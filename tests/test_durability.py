@@ -11,6 +11,7 @@ from trio_nsqd.storage import database, ids
 from trio_nsqd.storage.check import Check
 from trio_nsqd.storage.folder import SUBFOLDER, open_folder
 from trio_nsqd.storage.recovery import recover
+from trio_nsqd.storage.repair import repair
 
 from . import wire
 
@@ -167,7 +168,7 @@ async def test_repair_counts_only_the_bytes_that_are_there(idle_rig, tmp_path):
     with open_folder(tmp_path) as folder:
         check = Check(folder)
         check.verify(lambda size: None)
-        check.repair()
+        repair(check)
         found = recover(folder)
         found.database.close()
     assert found.topics[1].row.backlog[0].bytes == len(b"straggler" + b"waiting") + 20_000  # the last batch
@@ -253,6 +254,37 @@ async def test_damage_is_loud_counted_and_kept(rig, caplog):
     await trio.sleep(10)
     (kept,) = (data for name, data in rig.disk.files.items() if name.endswith(".damaged"))
     assert b"20.x" in kept and b"29.x" in kept and b"30.x" not in kept
+
+
+def flip(at):
+    def harm(file):
+        file[file.index(b"10.x") + at] ^= 1
+
+    return harm
+
+
+def cut(file):
+    del file[file.index(b"15.x") :]
+
+
+@pytest.mark.parametrize("ack", ["sync", "write"])
+@pytest.mark.parametrize(("harm", "count"), [(flip(0), 10), (flip(-118), 10), (flip(-98), 1), (cut, 10)])
+async def test_a_broken_record_past_the_checkpoint_is_loud_counted_and_kept(idle_rig, caplog, ack, harm, count):
+    """The flips hit a body, the marker, and the first position, without which the count cannot be trusted."""
+    rig = await idle_rig.start(ack=ack)
+    await rig.create("t", "c")
+    for start in (0, 10):
+        await rig.publish(wire.numbered(10, 100, start))
+    image = rig.disk.after_kill()
+    harm(image.files[image.logs()[0]])
+    await rig.restart(image)
+    assert wire.bodies(await rig.drain()) == wire.numbered(10, 100)
+    assert (await rig.topic())["dropped"] == {"torn": count} and await rig.counts() == {}
+    assert f"topic t: its last {count} messages cannot be read" in caplog.text
+    (kept,) = (data for name, data in rig.disk.files.items() if name.endswith(".damaged"))
+    assert b"11.x" in kept and b"8.x" not in kept.replace(b"18.x", b"")
+    await rig.restart()
+    assert (await rig.topic())["dropped"] == {}
 
 
 async def test_recovery_leaves_what_it_does_not_understand(rig):

@@ -228,6 +228,30 @@ def test_an_unusable_database_is_refused_and_repaired(stored, spawn, harm, cause
         assert messages[-1].id > messages[-2].id
 
 
+@pytest.mark.parametrize("lost", ["2", "2/c", "2/c/0"])
+def test_repair_restarts_only_the_topics_that_lost_a_row(spawn, lost):
+    daemon = spawn("--retain=1h")
+    for topic in "tu":
+        daemon.create(topic, "c")
+        daemon.publish([b"finished", b"requeued", b"waiting"], topic)
+        consumer = daemon.consumer(topic, ready=2)
+        finished, requeued = consumer.ask(), consumer.ask()
+        assert consumer.ask(b"RDY 0\n" + wire.fin([finished]) + wire.req([requeued], 10**6) + b"CLS\n") == "CLOSE_WAIT"
+    assert daemon.stop() == 0
+    with contextlib.closing(sqlite3.connect(daemon.data / SUBFOLDER / "state.db")) as database, database:
+        assert database.execute("UPDATE state SET data = 'junk' WHERE key = ?", [lost]).rowcount == 1
+
+    status, report = check(daemon.data / SUBFOLDER, "--repair")
+    assert status == 0 and "where they were: t\n" in report and "finished or not: u\n" in report
+    daemon = spawn()
+    for topic, counts in {"t": (1, 1), "u": (3, 0)}.items():
+        assert daemon.topic(topic)["paused"]
+        daemon.create(topic, "c")
+        daemon.ok(f"POST /topic/unpause?topic={topic}")
+        channel = daemon.channel(topic=topic)
+        assert (channel["depth"], channel["deferred_count"]) == counts
+
+
 def test_after_a_kill_the_state_is_in_the_database_alone(spawn):
     daemon = spawn()
     daemon.create("t", "c", "d")

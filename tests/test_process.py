@@ -5,14 +5,17 @@ import json
 import random
 import signal
 import socket
+import ssl
 import stat
 import threading
 import time
 from contextlib import suppress
 
 import pytest
+import trustme
 
 from . import wire
+from .auth_server import AuthServer
 from .process import ANY_PORT, COMMAND, Client, Process, eventually, in_namespace, request, run
 
 
@@ -144,6 +147,18 @@ def test_sighup_reloads_and_a_bad_file_changes_nothing(spawn, certificates, tmp_
     daemon.publish([b"still here"])
     assert consumer.ask().body == b"still here"
     assert {json.loads(line)["level"] for line in daemon.log.splitlines()} >= {"info", "error"}
+
+
+def test_sighup_reloads_the_authority_that_vouches_for_auth_servers(spawn, certificates):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    with AuthServer(tls=context) as server:
+        daemon = spawn(f"--auth-http-address=https://{server.address}/auth", f"--tls-root-ca-file={certificates.ca}")
+        assert Client(daemon.tcp).ask(b"AUTH\n" + wire.sized(b"s3cret")).code == "E_AUTH_FAILED"
+        authority.cert_pem.write_to_path(certificates.ca)
+        daemon.process.send_signal(signal.SIGHUP)
+        eventually(lambda: "reloaded" in daemon.log)
+        assert "permission_count" in Client(daemon.tcp).ask(b"AUTH\n" + wire.sized(b"s3cret"))
 
 
 @pytest.mark.parametrize("how", ["request", "signal"])

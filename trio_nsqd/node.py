@@ -33,6 +33,7 @@ class Client(Protocol):
 class Node:
     def __init__(self, nursery: trio.Nursery, broker: Broker, web: Web, ports: dict[str, int]) -> None:
         self.broker = broker
+        self._nursery, self._web = nursery, web
         self.options = options = broker.options
         self.ports = ports  # by listener; one on a unix socket has none
         self.hostname = socket.gethostname()
@@ -73,6 +74,7 @@ class Node:
         tls = server_context(options)
         if (tls is None) != (self.tls is None):
             raise StartupError("turning TLS on or off takes a restart")
+        self._web.reload(options, self._nursery)
         self.options, self.tls = options, tls
         self.set_log_level(new.log_level)
         self.set_lookupds(new.lookupd_tcp_addresses)

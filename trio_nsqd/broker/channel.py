@@ -1,7 +1,7 @@
 """A channel: a position in its topic's logs, and the consumers who share what lies past it."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import trio
@@ -63,10 +63,11 @@ class Channel(Queue):
         if not all(map(entries.attempts_of, self.held.ready())):  # some were never sent
             self.held_first = self.held.counts[READY]
 
-    def snapshot(self, changes: Changes) -> None:
+    def snapshot(self, changes: Changes) -> int:
+        """Add its rows that changed. Returns how many it has in all."""
         pages = self.held.take_changes()
         if not self.durable:
-            return
+            return 0
         topic, epoch = self.topic.number, self.broker.wall.epoch()
         backlog = [lane.row() for lane in self.lanes]
         row = ChannelRow(backlog, self.paused, self.overrides, self._waiting_since, self.replayed_at)
@@ -77,6 +78,7 @@ class Channel(Queue):
         if flying or self._stored_flight:
             changes[rows.key(topic, self.name, entries.IN_FLIGHT_PAGE)] = Page(flying, epoch) if flying else None
         self._stored_flight = flying is not None
+        return 1 + len(self.held.page_numbers) + self._stored_flight
 
     def keys(self) -> list[str]:
         """Of every row that it may have stored."""
@@ -187,6 +189,23 @@ class Channel(Queue):
                 self.held_first = self.held_first - (ready_again - counts[READY]) if held else 1
                 turns, busy = turns - 1, True
 
+    async def release(
+        self, chosen: list[int], action: Callable[[list[int]], None], test: Callable[[int], bool] | None = None
+    ) -> int:
+        """Give `action` those of some held entries that pass `test`, a slice at a time. Returns how many."""
+        released = 0
+        chosen.reverse()  # so that it shrinks cheaply, and its entries are not all freed at once
+        while chosen:
+            some = [
+                entry for entry in chosen[: -SLICE - 1 : -1] if self.held.holds(entry) and (not test or test(entry))
+            ]
+            del chosen[-SLICE:]
+            self.held.remove(some)
+            action(some)
+            released += len(some)
+            await trio.lowlevel.checkpoint()
+        return released
+
     def configure(self, overrides: Settings) -> None:
         self.overrides = overrides
         self.settings = resolve(ChannelSettings, self.broker.options, overrides)
@@ -196,10 +215,8 @@ class Channel(Queue):
     def empty(self) -> None:
         """Drop all but dead letters, which have a call of their own."""
         self.drop("emptied", self.depth + self.deferred_count + self.flight.count)
-        dead = list(self.held.dead.values())
         self.lanes = [Backlog(), Backlog()]
-        self.held.clear()
-        self.held.add(dead)
+        self.held.clear_living()
         self.flight.clear()
         for consumer in self.consumers:
             self.review(consumer)

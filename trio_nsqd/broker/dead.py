@@ -1,12 +1,10 @@
 """Requeueing and discarding a channel's dead letters."""
 
 from collections.abc import Callable
-
-import trio
+from functools import partial
 
 from trio_nsqd.broker.channel import Channel
 from trio_nsqd.broker.clock import now_ms
-from trio_nsqd.broker.queue import SLICE
 from trio_nsqd.storage.entries import READY, pack, position_of, size_of
 from trio_nsqd.storage.run import LANES, LATER
 from trio_nsqd.storage.search import position_of_id
@@ -35,11 +33,4 @@ async def release(channel: Channel, action: Action, id: int | None = None) -> in
             dead = sorted(position for position in channel.held.dead if base <= position < base + LATER)
             if (position := await position_of_id(log, id, dead)) in channel.held.dead:
                 chosen.append(channel.held.dead[position])
-    released = 0
-    for start in range(0, len(chosen), SLICE):
-        await trio.lowlevel.checkpoint()
-        entries = list(filter(channel.held.holds, chosen[start : start + SLICE]))
-        channel.held.remove(entries)
-        action(channel, entries)
-        released += len(entries)
-    return released
+    return await channel.release(chosen, partial(action, channel))

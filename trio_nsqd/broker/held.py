@@ -4,9 +4,10 @@ import math
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterable, Iterator
-from heapq import heapify, heappop, heappush
+from heapq import heappush
 from itertools import chain
 
+from trio_nsqd.broker.lines import DeferredHeap, ReadyQueue
 from trio_nsqd.storage.entries import (
     DEAD,
     DEFERRED,
@@ -24,6 +25,7 @@ from trio_nsqd.storage.entries import (
 
 _PAGE_SHIFT, _PAGE = POSITION_SHIFT + PAGE_BITS, POSITION >> PAGE_BITS
 _BELOW_PAGE = (1 << _PAGE_SHIFT) - 1
+_SWEPT_PER_REMOVAL = 6
 _SLOT = (1 << PAGE_BITS) - 1  # keys this small are objects that Python shares
 
 
@@ -33,7 +35,7 @@ def _bytes(entries: Iterable[int]) -> int:
 
 class Held:
     """Entries by page and slot, which is how checkpoints and the reclaimer ask for them, and beside that
-    an index for each state. The deferred heap and the ready queue drop a removed entry lazily.
+    an index for each state.
     """
 
     def __init__(self) -> None:
@@ -43,8 +45,7 @@ class Held:
         self.page_numbers: list[int] = []  # sorted
         self._pages: dict[int, dict[int, int]] = {}
         self._changed: set[int] = set()
-        self._deferred: list[int] = []
-        self._ready: deque[int] = deque()
+        self._deferred, self._ready = DeferredHeap(), ReadyQueue()
         self._unfiled: deque[int] = deque()  # ready, after those, but in no page yet
 
     def add_ready(self, entries: Iterable[int]) -> None:
@@ -81,9 +82,9 @@ class Held:
             size += low >> SIZE_SHIFT & SIZE
             counts[state := low & STATE] += 1
             if state == READY:
-                self._ready.append(entry)
+                self._ready.rest.append(entry)
             elif state == DEFERRED:
-                heappush(self._deferred, entry)
+                heappush(self._deferred.heap, entry)
             else:
                 self.dead[position_of(entry)] = entry
         self.bytes += size
@@ -92,12 +93,16 @@ class Held:
         """Add entries that are stored already, in any order."""
         self.add(entries)
         self._changed.clear()
-        self._ready = deque(sorted(self._ready))
+        self._ready.rest = deque(sorted(self._ready))
         self.dead = {position_of(entry): entry for entry in sorted(self.dead.values())}
 
-    def remove(self, entries: Iterable[int]) -> None:
+    def remove(self, entries: list[int]) -> None:
         self._file()
         self._remove(entries)
+        effort = _SWEPT_PER_REMOVAL * len(entries) + 1
+        self._deferred.sweep(self.holds, self.counts[DEFERRED], effort)
+        self._ready.drop_removed_head(self.holds)
+        self._ready.sweep(self.holds, self.counts[READY], effort)
 
     def _remove(self, entries: Iterable[int]) -> None:
         counts, size, last = self.counts, 0, None
@@ -116,8 +121,17 @@ class Held:
     def clear(self) -> None:
         self._changed.update(self._pages)
         self._pages = {number: {} for number in self._pages}
-        self._deferred, self._ready, self._unfiled, self.dead = [], deque(), deque(), {}
+        self._deferred, self._ready, self._unfiled, self.dead = DeferredHeap(), ReadyQueue(), deque(), {}
         self.counts, self.bytes = [0, 0, 0], 0
+
+    def clear_living(self) -> None:
+        """Remove all but the dead. The work for each entry falls on whichever kind there are fewer of."""
+        if (dead := self.counts[DEAD]) > sum(self.counts) - dead:
+            self.remove([*filter(self.holds, self._deferred), *self.ready()])
+        else:
+            kept = list(self.dead.values())
+            self.clear()
+            self.add(kept)
 
     def holds(self, entry: int) -> bool:
         page = self._pages.get(entry >> _PAGE_SHIFT & _PAGE)
@@ -125,26 +139,23 @@ class Held:
 
     def next_due(self) -> float:
         """On Trio's clock."""
-        return (self._deferred[0] >> TIME_SHIFT) / 1000 if self._deferred else math.inf
+        return math.inf if (entry := self._deferred.first()) is None else (entry >> TIME_SHIFT) / 1000
 
     def promote(self, now: int, most: int) -> None:
         """Make deferred entries that are due ready. No page changes: a past due time says the same."""
         self._file()
-        heap, pages, limit, promoted = self._deferred, self._pages, now + 1 << TIME_SHIFT, 0
-        while most and heap and heap[0] < limit:
-            most -= 1
-            entry = heappop(heap)
+        pages, promoted = self._pages, 0
+        for entry in self._deferred.pop_below(now + 1 << TIME_SHIFT, most):
             page, slot = pages.get(entry >> _PAGE_SHIFT & _PAGE), entry >> POSITION_SHIFT & _SLOT
             if page and page.get(slot) is entry:
                 page[slot] = entry = entry | READY
-                self._ready.append(entry)
+                self._ready.rest.append(entry)
                 promoted += 1
         self.counts[DEFERRED] -= promoted
         self.counts[READY] += promoted
 
     def oldest_ready(self) -> int | None:
-        while self._ready and not self.holds(self._ready[0]):
-            self._ready.popleft()
+        self._ready.drop_removed_head(self.holds)
         return next(chain(self._ready, self._unfiled), None)
 
     @property
@@ -162,21 +173,18 @@ class Held:
         self._forget_unfiled(entries[len(filed) :])
         self._remove(filed)
         if exact:
-            for _ in filed:
-                self._ready.popleft()
+            self._ready.drop_first(len(filed))
         else:
-            self.oldest_ready()
+            self._ready.drop_removed_head(self.holds)
 
     def deferred(self) -> Iterator[int]:
-        """Soonest first, by walking the heap from its root."""
-        heap = self._deferred
-        frontier = [(entry, 0) for entry in heap[:1]]
-        while frontier:
-            entry, index = heappop(frontier)
-            for child in range(2 * index + 1, min(2 * index + 3, len(heap))):
-                heappush(frontier, (heap[child], child))
-            if self.holds(entry):
-                yield entry
+        """Soonest first."""
+        return filter(self.holds, self._deferred.in_order())
+
+    def copy_of_ready(self) -> list[int]:
+        """Quick to make, but only those that it `holds` count."""
+        self._file()
+        return list(self._ready)
 
     def between(self, start: int, end: int) -> Iterator[int]:
         """By position."""
@@ -200,7 +208,7 @@ class Held:
                 yield from ((first + slot, first + slot + 1, size_of(entry)) for slot, entry in page.items())
 
     def take_changes(self) -> dict[int, list[int]]:
-        """Each page that changed since the last call. Also the moment to shed what is no longer needed."""
+        """Each page that changed since the last call. Those that are empty are then forgotten."""
         self._file()
         changes = {number: list(self._pages[number].values()) for number in self._changed}
         self._changed.clear()
@@ -208,9 +216,4 @@ class Held:
             for number in emptied:
                 del self._pages[number]
             self.page_numbers = sorted(self._pages)
-        if len(self._deferred) > 2 * self.counts[DEFERRED]:
-            self._deferred = list(filter(self.holds, self._deferred))
-            heapify(self._deferred)
-        if len(self._ready) > 2 * self.counts[READY]:
-            self._ready = deque(self.ready())
         return changes

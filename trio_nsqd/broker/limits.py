@@ -83,7 +83,7 @@ def keep_newest(queue: Queue, allowance: int) -> None:
         _, lane, entry, found = oldest[0]
         horizon = oldest[1][0] if len(oldest) > 1 else math.inf
         if entry is not None:
-            victims = []
+            victims: list[int] = []
             for victim in queue.held.between(position_of(entry), queue.lanes[lane].start(found.end)):
                 position = position_of(victim)
                 if excess <= 0 or position >= found.end or len(victims) == SLICE // 4:

@@ -40,13 +40,13 @@ async def seek(channel: Channel, target: Target) -> Moved:
         passed = old.count_below(mark[0])
         replayed += channel.lanes[lane].count - (old.count - passed)
         skipped += passed
+    channel.drop("seek", skipped)
+    channel.changed()
     if replayed:
         channel.replayed_count += replayed
         channel.replayed_at = channel.broker.wall.ms()
     elif target != "earliest":
-        skipped += _skip_held(channel, target, marks)
-    channel.drop("seek", skipped)
-    channel.changed()
+        skipped += await _skip_held(channel, target, marks)
     channel.advance()
     return Moved(replayed, skipped)
 
@@ -71,14 +71,12 @@ def _backlog_from(channel: Channel, lane: int, mark: Mark) -> Backlog:
     return Backlog(spans, max(size, 0))
 
 
-def _skip_held(channel: Channel, target: int | Literal["latest"], marks: list[Mark]) -> int:
+async def _skip_held(channel: Channel, target: int | Literal["latest"], marks: list[Mark]) -> int:
     """Ready messages that are surely older than `target`: by their position, or by when they became ready."""
     cutoff = math.inf if target == "latest" else target // 1_000_000 - channel.broker.wall.epoch()
     searched = [range(log.start, position) for log, (position, _) in zip(channel.logs, marks, strict=True)]
-    older = [
-        entry
-        for entry in channel.held.ready()
-        if time_of(entry) < cutoff or position_of(entry) in searched[lane_of(position_of(entry))]
-    ]
-    channel.held.remove(older)
-    return len(older)
+
+    def older(entry: int) -> bool:
+        return time_of(entry) < cutoff or position_of(entry) in searched[lane_of(position_of(entry))]
+
+    return await channel.release(channel.held.copy_of_ready(), lambda some: channel.drop("seek", len(some)), older)

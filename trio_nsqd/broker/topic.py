@@ -156,6 +156,7 @@ class Topic(Queue):
         self.dirty = False
         plans, again = self.retention.plan(trio.current_time())
         self.wake_at(again)
+        children = sum(channel.snapshot(changes) for channel in self.channels.values())
         changes[rows.key(self.number)] = TopicRow(
             name=self.name,
             logs=[log.row() for log in self.logs],
@@ -166,9 +167,8 @@ class Topic(Queue):
             reserved=list(self.reserved),
             history=list(self.retention.history),
             waiting_since=self._waiting_since,
+            children=children,
         )
-        for channel in self.channels.values():
-            channel.snapshot(changes)
         return plans
 
     def channel(self, name: str, *, watching: bool = False) -> Channel:

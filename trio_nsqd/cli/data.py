@@ -53,6 +53,7 @@ def check(
     """Verify every record and row in a data folder. The status is 1 if anything is wrong."""
     from trio_nsqd.storage.check import Check
     from trio_nsqd.storage.folder import open_folder
+    from trio_nsqd.storage.repair import repair as rebuild
 
     log_to_stderr("error")
     with open_folder(data_path, create=False) as folder, _failing_as("check"):
@@ -66,9 +67,13 @@ def check(
             print(printable(line))
         print(f"{checker.messages} intact messages, finished or not; {len(checker.problems)} problems")
         if checker.needs_repair and repair:
-            print(f"Rebuilt the state database. These topics are paused: {', '.join(checker.repair()) or 'none'}")
+            repaired = rebuild(checker)
+            print("Rebuilt the state database. Every topic is paused.")
+            if repaired.whole:
+                print(f"These lost no rows, so their channels carry on where they were: {', '.join(repaired.whole)}")
+            if repaired.restarted:
+                print(f"These will deliver all that their files hold, finished or not: {', '.join(repaired.restarted)}")
             print("Start the daemon, create any channel that is missing, and only then unpause each topic.")
-            print("Each channel will then get all that the topic's files hold, including finished messages.")
         elif checker.problems:
             fix = "Run this again with --repair." if checker.needs_repair else "No repair is needed to start."
             print(fix)

@@ -39,6 +39,13 @@ def redact(address: str) -> str:
     return scheme + slashes + rest.rpartition("@")[2].partition("?")[0]
 
 
+def _transport(options: Options) -> "httpx.AsyncHTTPTransport":
+    import httpx
+
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=MOST_CONNECTIONS // 2)
+    return httpx.AsyncHTTPTransport(client_context(options), trust_env=False, limits=limits)
+
+
 @attrs.define
 class _Server:
     slots: trio.Semaphore = attrs.Factory(lambda: trio.Semaphore(MOST_CONNECTIONS))
@@ -55,12 +62,22 @@ class Web:
 
     def open(self) -> "httpx.AsyncHTTPTransport":
         """Slow the first time, so call it at start-up if it will be needed."""
-        import httpx
-
-        if not self._transport:
-            limits = httpx.Limits(max_connections=None, max_keepalive_connections=MOST_CONNECTIONS // 2)
-            self._transport = httpx.AsyncHTTPTransport(client_context(self._options), trust_env=False, limits=limits)
+        self._transport = self._transport or _transport(self._options)
         return self._transport
+
+    def reload(self, options: Options, nursery: trio.Nursery) -> None:
+        """Trust the certificates that `options` names now. On StartupError, nothing has changed."""
+        if old := self._transport:
+            self._transport = _transport(options)
+            nursery.start_soon(self._retire, old)
+        self._options = options
+
+    async def _retire(self, transport: "httpx.AsyncHTTPTransport") -> None:
+        try:
+            await trio.sleep(self._options.http_client_request_timeout)  # for the requests under way
+        finally:
+            with trio.move_on_after(1, shield=True):
+                await transport.aclose()
 
     async def aclose(self) -> None:
         if self._transport:

@@ -54,7 +54,7 @@ class Watch:
             self.poller.epoll.register(self._socket, select.EPOLLIN)
             self.poller.armed[self._fd] = self
         self._task = current_task()
-        return wait_task_rescheduled(self._abort)
+        return wait_task_rescheduled(self._abort)  # noqa: ASYNC105 - the caller awaits it, which spares a coroutine
 
     def _abort(self, _: object) -> Abort:
         self._task = None

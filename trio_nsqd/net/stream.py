@@ -88,7 +88,10 @@ class SocketStream(trio.abc.HalfCloseableStream):
         while True:
             if self._doubts <= 0 and perf_counter() > self._prompt_until:
                 self._doubts = _DOUBTS
-            await (wait_readable(self._fd) if self._doubts > 0 else checkpoint())
+            if self._doubts > 0:
+                await wait_readable(self._fd)
+            else:
+                await checkpoint()
             try:
                 return buffer[: self._socket.recv_into(buffer)].tobytes()
             except BlockingIOError:

@@ -50,6 +50,13 @@ class _Staged:
     size: int
 
 
+def _dues(delays: list[tuple[int, int]], now: int) -> Sequence[int]:
+    dues, now_ms = array("q"), -(-now // 1_000_000)
+    for delay, count in delays:
+        dues += array("q", [now_ms + delay]) * count
+    return dues
+
+
 class Owner(Protocol):
     """The topic whose log it is. Waiting raises OSError if a checkpoint fails."""
 
@@ -185,9 +192,7 @@ class Committer:
         runs = []
         for record in staged:
             data, sizes = frames.messages(record.bodies, self._next_id, now)
-            dues = array("q") if record.delays else ()
-            for delay, count in record.delays:
-                dues += array("q", [-(-now // 1_000_000) + delay]) * count
+            dues = _dues(record.delays, now) if record.delays else ()
             runs.append(Run(position, position + len(sizes), self._next_id, before, sizes, dues, data))
             if len(sizes) > LONG_RUN:
                 runs[-1].index()

@@ -70,6 +70,7 @@ class TopicRow:
     reserved: list[Reserved] = attrs.Factory(list)
     history: list[tuple[int, int, int]] = attrs.Factory(list)  # wall ms, and where each lane was consumed to
     waiting_since: int = 0  # wall ms
+    children: int | None = None  # how many rows its channels have, by which a repair knows that none is lost
 
 
 @attrs.define

@@ -142,14 +142,14 @@ class Connection:
             begins = parser.feed(data)
             count = 0
             while command := parser.next():
-                if self._error and not isinstance(command, Answer):
-                    return  # woken before it was cancelled; an OK now would pass for the failed publish's
                 self._heard = math.inf
                 if session.lacks_tls and command.verb != "IDENTIFY":
                     raise ClientError("E_INVALID", f"cannot {command.verb} in current state (TLS required)")
+                if session.login and isinstance(command, Publish):
+                    await session.login.authorise(command.verb, command.topic)
+                if self._error and not isinstance(command, Answer):
+                    return  # woken before it was cancelled; an OK now would pass for the failed publish's
                 if isinstance(command, Publish):
-                    if session.login:
-                        await session.login.authorise(command.verb, command.topic)
                     session.publish(command)
                     if acks.weight > _UNACKED_PER_CONNECTION or volume.staged_bytes > _STAGED_OVERALL:
                         await acks.wait()
