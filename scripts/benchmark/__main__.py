@@ -5,11 +5,11 @@ import json
 import sys
 from pathlib import Path
 
-from . import chart, compare, floor, scale, soak, tools
+from . import chart, compare, scale, soak, tools
 from .servers import nsq_program
 from .workloads import WORKLOADS
 
-REPORTS = {"scale": scale, "soak": soak, "tools": tools, "floor": floor}
+REPORTS = {"scale": scale, "soak": soak, "tools": tools}
 
 
 def main():
@@ -19,7 +19,7 @@ def main():
         nargs="*",
         default=list(compare.MATCHES),
         help=f"any of {', '.join(compare.MATCHES)} (the default: all these); one workload of one, as in write:mpub; "
-        "or scale, scale:NAME, soak, tools or floor",
+        "or scale, scale:NAME, soak or tools",
     )
     parser.add_argument("--runs", type=int, default=5, help="of each daemon, alternating (default 5)")
     parser.add_argument("--json", type=Path, help="also write the rows here")
@@ -45,7 +45,7 @@ def main():
     if arguments.json:
         arguments.json.write_text(json.dumps(rows, indent=1))
     if arguments.chart:
-        arguments.chart.write_text(chart.draw(rows))
+        arguments.chart.write_text(chart.draw([row for row in rows if "floor" not in row["match"]]))
 
 
 main()

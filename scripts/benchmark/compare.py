@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import sys
 import tempfile
 import time
 
@@ -10,6 +11,7 @@ import attrs
 from .servers import OURS, nsq_program
 from .workloads import WORKLOADS, run
 
+_LEAST = [sys.executable, "-m", "benchmark.least"]
 _STRICT_COUNT = 6400  # nsqd needs minutes for the full count when it syncs each message
 
 
@@ -19,6 +21,7 @@ class Match:
     ours: tuple
     theirs: tuple
     targets: dict  # by workload; None where there is none
+    program: list = OURS
 
 
 _SHAPES = dict.fromkeys(["odd", "small", "rdy20", "shared", "many", "mixed", "tracked", "kilobytes"], 1.5)
@@ -64,6 +67,24 @@ MATCHES = {
         "Other shapes: --ack=write, against nsqd's defaults", ("--ack=write",), (), _SHAPES | {"pipelined-through": 1}
     ),
 }
+_TARGETS = MATCHES["write"].targets | _SHAPES
+MATCHES["floor"] = Match(
+    "The least broker, with a write before each OK, against nsqd's defaults",
+    ("--ack=write",),
+    (),
+    {
+        name: _TARGETS[name]
+        for name in ["through", "snappy", "producers", "rdy1", "large", "small", "rdy20", "many", "kilobytes"]
+    },
+    _LEAST,
+)
+MATCHES["strict-floor"] = attrs.evolve(
+    MATCHES["strict"],
+    title="The least broker, with a sync before each OK",
+    ours=("--ack=sync",),
+    targets={"lone": 1.5},
+    program=_LEAST,
+)
 
 
 def bare_sync_rate(count=5000):
@@ -79,12 +100,12 @@ def bare_sync_rate(count=5000):
 def measure(key, name, runs):
     """One row. Without nsqd it has our figures alone."""
     match, work, nsqd = MATCHES[key], WORKLOADS[name], nsq_program("nsqd")
-    their_work = attrs.evolve(work, count=_STRICT_COUNT) if key == "strict" else work
+    their_work = attrs.evolve(work, count=_STRICT_COUNT) if "strict" in key else work
     ours, theirs, bare = [], [], []
-    sides = [lambda: ours.append(run(work, [*OURS, *match.ours], True))]
+    sides = [lambda: ours.append(run(work, [*match.program, *match.ours], True))]
     if nsqd:
         sides.append(lambda: theirs.append(run(their_work, [nsqd, *match.theirs], False)))
-    if (key, name) == ("strict", "lone"):
+    if "strict" in key and name == "lone":
         sides.append(lambda: bare.append(bare_sync_rate()))
     for turn in range(runs):
         for side in sides[:: -1 if turn % 2 else 1]:
@@ -102,7 +123,7 @@ def measure(key, name, runs):
     if bare:
         share = statistics.median(mine.value / rate for mine, rate in zip(ours, bare, strict=True))
         row["note"] = (
-            f"A bare write-and-sync loop made {statistics.median(bare):,.0f} a second; we reach {share:.0%} of it."
+            f"A bare write-and-sync loop made {statistics.median(bare):,.0f} a second; this is {share:.0%} of it."
         )
     return row
 
