@@ -199,6 +199,25 @@ def test_only_damaged_records_are_lost(stored, spawn):
     assert any(b"55.yx" in path.read_bytes() for path in stored.glob("*.damaged"))
 
 
+def test_damage_to_a_record_that_no_checkpoint_knew(spawn):
+    daemon = spawn()
+    daemon.create("t", "c")
+    folder = daemon.data / SUBFOLDER
+    checkpoint = (folder / "state.db").read_bytes()
+    daemon.publish([b"whole"])
+    daemon.publish([b"harmed", b"with it"])
+    daemon.kill()
+    (folder / "state.db").write_bytes(checkpoint)  # as if the kill had come before the next
+    (folder / "state.db-journal").unlink()
+    (log,) = folder.glob("*.log")
+    log.write_bytes(log.read_bytes().replace(b"harmed", b"HARMED"))
+
+    daemon = spawn()
+    assert wire.bodies(daemon.drain()) == [b"whole"] and daemon.topic()["dropped"] == {"torn": 2}
+    assert "ERROR: topic t: its last 2 messages cannot be read" in daemon.log
+    assert [b"HARMED" in path.read_bytes() for path in folder.glob("*.damaged")] == [True]
+
+
 @pytest.mark.parametrize(
     ("harm", "cause", "channel_survives"),
     [

@@ -130,7 +130,7 @@ class Options:
     sync_timeout: Annotated[float, Flag(DURATION,
         "With --ack=write, start a sync at most this long after a write.")] = 2.0
     max_bytes_per_file: Annotated[int, Flag(Kind("BYTES", values.size(1, 1 << 38)),
-        "Size at which a topic's log moves on to a new file.")] = 100 << 20
+        "Size by which a topic's log moves on to a new file. A short backlog has shorter files.")] = 100 << 20
     min_free_disk: Annotated[int, Flag(SIZE,
         "Refuse publishes that would leave less disk free than this.")] = 32 << 20
     mem_queue_size: Annotated[int, Flag(COUNT,

@@ -190,15 +190,13 @@ class Channel(Queue):
                 turns, busy = turns - 1, True
 
     async def release(
-        self, chosen: list[int], action: Callable[[list[int]], None], test: Callable[[int], bool] | None = None
+        self, chosen: list[int], action: Callable[[list[int]], None], test: Callable[[int], bool] = lambda _: True
     ) -> int:
         """Give `action` those of some held entries that pass `test`, a slice at a time. Returns how many."""
         released = 0
         chosen.reverse()  # so that it shrinks cheaply, and its entries are not all freed at once
         while chosen:
-            some = [
-                entry for entry in chosen[: -SLICE - 1 : -1] if self.held.holds(entry) and (not test or test(entry))
-            ]
+            some = list(filter(test, filter(self.held.holds, reversed(chosen[-SLICE:]))))
             del chosen[-SLICE:]
             self.held.remove(some)
             action(some)

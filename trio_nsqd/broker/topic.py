@@ -20,9 +20,9 @@ from trio_nsqd.storage import rows
 from trio_nsqd.storage.committer import Commit, Committer
 from trio_nsqd.storage.log import Log
 from trio_nsqd.storage.reclaim import Plan
+from trio_nsqd.storage.record import stored_size
 from trio_nsqd.storage.rows import Changes, Reserved, SavedChannel, SavedTopic, Settings, TopicRow
 from trio_nsqd.storage.run import lane_of
-from trio_nsqd.storage.segment import stored_size
 
 if TYPE_CHECKING:
     from trio_nsqd.broker.broker import Broker

@@ -12,7 +12,8 @@ import trio
 
 from trio_nsqd.protocol.frames import Bytes
 from trio_nsqd.storage.log import Log
-from trio_nsqd.storage.segment import Segment, blank_until
+from trio_nsqd.storage.record import blank_until
+from trio_nsqd.storage.segment import Segment
 
 _SMALL_SEGMENT = 16 << 20  # while consumers keep up, so that a few files go round
 _MOST_SPARES = 3

@@ -10,10 +10,11 @@ from trio_nsqd.storage import database, entries
 from trio_nsqd.storage.database import refuse_newer
 from trio_nsqd.storage.disk import Disk
 from trio_nsqd.storage.ids import SEQUENCE
+from trio_nsqd.storage.record import blank_until, body_bytes
 from trio_nsqd.storage.recovery import Segments, list_segments, recover
 from trio_nsqd.storage.rows import Reserved, SavedTopic
 from trio_nsqd.storage.run import LANES
-from trio_nsqd.storage.segment import Segment, blank_until
+from trio_nsqd.storage.segment import HEADER_SIZE, Segment
 
 _WINDOW = 1 << 20
 
@@ -79,14 +80,14 @@ class Check:
         if header := segment.read_header(self.disk):
             refuse_newer(header[0], segment.name)
             contents.name = header[1] if names.is_valid(header[1]) else contents.name
-        at, reported = len(Segment.header("")), 0
+        at, reported = HEADER_SIZE, 0
         for start, end, count, first, first_id, before, _ in segment.records(self.disk, at, segment.size, _WINDOW):
             if start > at:
                 self.problems.append(f"{segment.name} is damaged from byte {at} to {start}")
             at = end
             contents.last_sequence = max(contents.last_sequence, (first_id & SEQUENCE) + count)
             if limit is None or first < limit:
-                contents.add(first, count, before, segment.body_bytes(first, count, end - start))
+                contents.add(first, count, before, body_bytes(first, count, end - start))
                 self.messages += count
             if end - reported > _WINDOW:
                 progress(end - reported)

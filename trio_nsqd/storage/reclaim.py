@@ -7,8 +7,9 @@ from functools import partial
 from trio_nsqd.storage import entries
 from trio_nsqd.storage.committer import Committer
 from trio_nsqd.storage.log import Log
+from trio_nsqd.storage.record import stored_size
 from trio_nsqd.storage.run import Run
-from trio_nsqd.storage.segment import Segment, stored_size
+from trio_nsqd.storage.segment import Segment
 
 UNFINISHED = ".unfinished"  # the ending of a file that counts for nothing until it is renamed
 

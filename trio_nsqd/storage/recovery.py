@@ -13,7 +13,8 @@ from trio_nsqd.storage.health import BALLAST
 from trio_nsqd.storage.reclaim import UNFINISHED
 from trio_nsqd.storage.rows import LogRow, NodeRow, SavedTopic, SpansRow
 from trio_nsqd.storage.run import lane_of
-from trio_nsqd.storage.segment import Segment, Torn
+from trio_nsqd.storage.segment import Segment
+from trio_nsqd.storage.tail import Torn, read_tail
 
 Segments = defaultdict[tuple[int, int], list[Segment]]  # by topic and lane, in order
 
@@ -55,11 +56,10 @@ def recover_log(disk: Disk, row: LogRow, segments: list[Segment], backlog: Spans
         if segment.serial >= row.serial:
             if limit is None and segment.first > end:
                 end = segment.first
-            last, broken = segment.tail(disk) if size == row.bytes else (None, None)
+            last, broken = read_tail(segment, disk) if size == row.bytes else (None, None)
             if broken and limit is None and broken.positions.stop > row.end:
-                torn = attrs.evolve(
-                    broken, positions=range(max(broken.positions.start, row.end), broken.positions.stop)
-                )
+                unknown = range(max(broken.positions.start, row.end), broken.positions.stop)
+                torn = attrs.evolve(broken, positions=unknown)
             # Records past the next segment's start come from a write that failed.
             if last and last.end > row.end:
                 end = max(end, min(last.end, last.end if limit is None else limit))
