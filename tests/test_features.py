@@ -292,3 +292,19 @@ async def test_ttl_catches_a_stale_message_behind_a_fresh_one(idle_rig):
     await consumer.say(b"RDY 0\n" + wire.req(consumer.take()))
     await rig.ok("POST /topic/unpause?topic=t")
     assert wire.bodies(await rig.drain()) == [b"fresh"]
+
+
+@pytest.mark.parametrize("lost", [range(start, end) for start in (0, 3) for end in range(start + 1, 9)], ids=str)
+async def test_a_seek_passes_no_message_whichever_segments_are_lost(idle_rig, lost):
+    rig, bodies = await idle_rig.start(retain="1h", max_bytes_per_file=1), wire.numbered(8)
+    await rig.create("t", "c")
+    for body in bodies:
+        await rig.publish([body])
+    await rig.drain()
+    await rig.stop()
+    for number, name in enumerate(rig.disk.logs()):
+        if number in lost:
+            del rig.disk.files[name][80:]
+    await rig.start()
+    await rig.ok("POST /channel/seek?topic=t&channel=c&to=earliest")
+    assert wire.bodies(await rig.drain()) == [body for number, body in enumerate(bodies) if number not in lost]

@@ -29,7 +29,7 @@ async def _bisect(log: Log, low: int, high: int, timestamp: int) -> Mark | None:
     while (low := max(low, log.start)) < high:
         middle = (low + high) // 2
         run = await log.fetch(middle)
-        if not isinstance(run, Run) and run.end < high:
+        while not isinstance(run, Run) and run.end < high:
             run = await log.fetch(run.end)  # judge lost messages by their successor
         if not isinstance(run, Run):
             high = middle
