@@ -36,7 +36,7 @@ def main():
             continue
         if key not in compare.MATCHES or not set(filter(None, names.split(","))) <= set(WORKLOADS):
             parser.error(f"unknown {what!r}; the workloads are {', '.join(WORKLOADS)}")
-        print(f"\n### {compare.MATCHES[key].title}\n\n{compare.HEADER}")
+        print(f"\n### {compare.MATCHES[key].title}\n\n{compare.header(key)}")
         for name in names.split(",") if names else compare.MATCHES[key].targets:
             rows.append(compare.measure(key, name, arguments.runs))
             print(compare.table_line(rows[-1]), flush=True)

@@ -82,7 +82,7 @@ MATCHES["strict-floor"] = attrs.evolve(
     MATCHES["strict"],
     title="The least broker, with a sync before each OK",
     ours=("--ack=sync",),
-    targets={"lone": 1.5},
+    targets={"lone": None},
     program=_LEAST,
 )
 
@@ -128,10 +128,12 @@ def measure(key, name, runs):
     return row
 
 
-HEADER = (
-    "| Work | trio-nsqd | nsqd | Ratio (range) | Target | CPU µs/msg | Peak MB | Generator busy |\n"
-    "|---|--:|--:|--:|--:|--:|--:|--:|"
-)
+def header(key):
+    name = "Least" if MATCHES[key].program is _LEAST else "trio-nsqd"
+    return (
+        f"| Work | {name} | nsqd | Ratio (range) | Target | CPU µs/msg | Peak MB | Generator busy |\n"
+        "|---|--:|--:|--:|--:|--:|--:|--:|"
+    )
 
 
 def times(ratio):

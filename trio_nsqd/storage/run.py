@@ -4,7 +4,8 @@ import struct
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, repeat
+from operator import add
 
 import attrs
 
@@ -43,7 +44,7 @@ class Run:
         """Make the table of offsets. It goes in slices, so that a thread doing so shares the GIL."""
         offsets = array("I", [0])
         for at in range(0, len(self.sizes), LONG_RUN):
-            lengths = map(HEAD_SIZE.__add__, self.sizes[at : at + LONG_RUN])
+            lengths = map(add, self.sizes[at : at + LONG_RUN], repeat(HEAD_SIZE))
             offsets.fromlist(list(accumulate(lengths, initial=offsets.pop())))
         self._offsets = offsets
         return offsets
