@@ -7,7 +7,7 @@ import trio
 
 from trio_nsqd.integrations.lookupd import Lookupds
 from trio_nsqd.options import StartupError
-from trio_nsqd.storage import database, ids
+from trio_nsqd.storage import database, ids, reclaim
 from trio_nsqd.storage.check import Check
 from trio_nsqd.storage.folder import SUBFOLDER, open_folder
 from trio_nsqd.storage.recovery import recover
@@ -135,6 +135,21 @@ async def test_stragglers_do_not_pin_their_segments(idle_rig):
     assert [(message.id, message.body) for message in await rig.drain()] == stragglers
     await trio.sleep(1)
     assert rig.disk.logs() == []
+
+
+async def test_segments_that_are_full_of_held_messages_hide_no_stragglers_behind_them(idle_rig, monkeypatch):
+    monkeypatch.setattr(reclaim, "_MOST_STRAGGLERS", 20)
+    rig = await idle_rig.start(max_bytes_per_file=100_000)
+    consumer = await rig.consumer()
+    for held in (100, 100, 100, 1, 100, 1):
+        await rig.publish(wire.numbered(100, 1000))
+        messages = consumer.take()
+        await consumer.say(wire.req(messages[:held], 3_600_000) + wire.fin(messages[held:]))
+    await trio.sleep(90)
+    assert [len(rig.disk.files[name]) > 100_000 for name in rig.disk.logs()] == [True, True, True, False, True, False]
+    rig.disk.calls = []
+    await trio.sleep(600)
+    assert rig.disk.calls == []
 
 
 async def test_an_idle_daemon_writes_nothing(idle_rig):

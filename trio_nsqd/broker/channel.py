@@ -25,7 +25,6 @@ from trio_nsqd.storage.rows import Changes, ChannelRow, Page, SavedChannel, Sett
 if TYPE_CHECKING:
     from trio_nsqd.broker.topic import Topic
 
-_DISPATCH_TIME = 0.005
 _DEFERRED_READ = 64 << 10
 
 
@@ -169,7 +168,7 @@ class Channel(Queue):
             while line:
                 if not (depth := backlog.count + (ready_again := counts[READY])):
                     return
-                if busy and trio.current_time() > now + _DISPATCH_TIME:
+                if busy and trio.current_time() > now + delivery.TURN:
                     return self.wake_at(now)
                 if not turns:
                     turns = len(line)

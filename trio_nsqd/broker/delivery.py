@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import TYPE_CHECKING
 
+import trio
+
 from trio_nsqd.broker import mailbox
 from trio_nsqd.broker.clock import now_ms
 from trio_nsqd.broker.consumer import Consumer
@@ -16,8 +18,9 @@ from trio_nsqd.storage.run import Gap, Run
 if TYPE_CHECKING:
     from trio_nsqd.broker.channel import Channel
 
+TURN = 0.005  # seconds of delivering before other tasks get theirs
 _READ_AHEAD = 128 << 10
-_MOST_LEASES = 32  # at a time, since each may cost a read
+_MOST_LEASES = 32  # at a time
 _BELOW_POSITION = (1 << POSITION_SHIFT) - 1
 
 
@@ -59,9 +62,12 @@ def from_held(channel: "Channel", consumer: Consumer, most: int, now: float) -> 
             stale += 1
             continue
         position = entry >> POSITION_SHIFT & POSITION
-        if not (run and run.first <= position < run.end) and not (run := channel.run_at(position)):
-            arrived = False
-            break
+        if not (run and run.first <= position < run.end):
+            if run and trio.current_time() > now + TURN:  # each may cost a read, and a wait for the GIL after it
+                break
+            if not (run := channel.run_at(position)):
+                arrived = False
+                break
         taken.append(entry)
         low = entry & _BELOW_POSITION
         groups.setdefault((run, low >> ATTEMPTS_SHIFT & ATTEMPTS), []).append(position)

@@ -26,23 +26,30 @@ class Reclaimer:
 
     def __init__(self, log: Log, committer: Committer) -> None:
         self._log, self._committer = log, committer
+        self._judged_to = 0  # where a round of looking for stragglers had to pause
         self.busy = False
 
     def plan(self, pins: Pins, *, rewrite: bool) -> tuple[Plan, bool]:
         """What can go from below the log's start, and whether that leaves a segment unjudged."""
         if self.busy:
             return {}, True
-        log, unjudged = self._log, False
+        log, unjudged, effort = self._log, False, _MOST_STRAGGLERS
         plan: Plan = {}
         for segment in log.segments:
             if segment is log.active or segment.end > log.start:
                 break
             if next(iter(pins(segment.first, segment.end)), None) is None:
                 plan[segment] = []
-            elif not rewrite:
+            elif not rewrite or effort <= 0:
                 unjudged = True
-            elif stragglers := _few(pins(segment.first, segment.end), segment.size // 4):
-                plan[segment] = stragglers
+            elif segment.first >= self._judged_to:
+                few, positions = _stragglers(pins(segment.first, segment.end), segment.size // 4)
+                if few:
+                    plan[segment] = sorted(positions)
+                if (effort := effort - len(positions)) <= 0:  # to judge them all at once could stall the event loop
+                    self._judged_to = segment.end
+        if rewrite and not unjudged:
+            self._judged_to = 0
         self.busy = bool(plan)
         return plan, unjudged
 
@@ -112,13 +119,13 @@ class Reclaimer:
         return smaller
 
 
-def _few(pinned: Iterable[int], budget: int) -> list[int]:
-    """Their positions in order, or nothing if they are too many to be worth copying."""
+def _stragglers(pinned: Iterable[int], budget: int) -> tuple[bool, set[int]]:
+    """Whether they are few enough to be worth copying, and their positions: all, or those it took to tell."""
     positions: set[int] = set()
     for entry in pinned:
         if (position := entries.position_of(entry)) not in positions:
             positions.add(position)
             budget -= stored_size(1, entries.size_of(entry))
             if budget < 0 or len(positions) > _MOST_STRAGGLERS:
-                return []
-    return sorted(positions)
+                return False, positions
+    return True, positions
