@@ -74,7 +74,7 @@ MATCHES["floor"] = Match(
     (),
     {
         name: _TARGETS[name]
-        for name in ["through", "snappy", "producers", "rdy1", "large", "small", "rdy20", "many", "kilobytes"]
+        for name in ["through", "tls", "snappy", "producers", "rdy1", "large", "small", "rdy20", "many", "kilobytes"]
     },
     _LEAST,
 )

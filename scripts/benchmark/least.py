@@ -16,7 +16,9 @@ from functools import partial
 import trio
 
 from trio_nsqd.net.listeners import Acceptor
+from trio_nsqd.net.tls import server_context
 from trio_nsqd.net.wire import Wire
+from trio_nsqd.options import Options
 from trio_nsqd.protocol import frames
 from trio_nsqd.protocol.bodies import Limits
 from trio_nsqd.protocol.parser import Parser
@@ -96,7 +98,10 @@ async def serve_tcp(stream, _):
                     topic.consumers.append(mailbox)
                     wire.send_nowait(frames.OK)
                 else:
-                    wire.send_nowait(frames.response(b'{"snappy":true}'))
+                    wire.send_nowait(frames.response(b'{"snappy":true,"tls_v1":true}'))
+                    if b"tls_v1" in command.body:
+                        await wire.start_tls(server_context(Options(tls_cert=FLAGS["tls-cert"])))
+                        wire.send_nowait(frames.OK)
                     if b"snappy" in command.body:
                         wire.start_compression("snappy")
                         wire.send_nowait(frames.OK)
