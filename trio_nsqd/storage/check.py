@@ -10,7 +10,7 @@ from trio_nsqd.storage import database, entries
 from trio_nsqd.storage.database import refuse_newer
 from trio_nsqd.storage.disk import Disk
 from trio_nsqd.storage.ids import SEQUENCE
-from trio_nsqd.storage.record import blank_until, body_bytes
+from trio_nsqd.storage.record import body_bytes
 from trio_nsqd.storage.recovery import Segments, list_segments, recover
 from trio_nsqd.storage.rows import Reserved, SavedTopic
 from trio_nsqd.storage.run import LANES
@@ -92,7 +92,7 @@ class Check:
             if end - reported > _WINDOW:
                 progress(end - reported)
                 reported = end
-        if self.disk.read(segment.name, at, blank_until(at) - at).strip(b"\0"):
+        if segment.bytes_after(self.disk, at):
             self.notes.append(f"{segment.name} ends in part of a record, from byte {at}, as it would after a crash")
         progress(segment.size - reported)
 

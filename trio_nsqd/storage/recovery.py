@@ -43,6 +43,11 @@ def list_segments(sizes: dict[str, int]) -> tuple[Segments, list[str]]:
     return segments, replaced
 
 
+def is_outdated(node: NodeRow | None, segments: Segments) -> bool:
+    """Whether there are files of a topic that was made after the database was last written."""
+    return node is not None and any(number >= node.next_topic for number, _ in segments)
+
+
 def recover_log(disk: Disk, row: LogRow, segments: list[Segment], backlog: SpansRow) -> Torn | None:
     """Add to `row` and `backlog` what was appended after the last checkpoint, and set each segment's end.
 
@@ -88,7 +93,7 @@ def recover(disk: Disk) -> Recovered:
         node, topics, orphans = rows.decode_all(state.read() if state.version or used else {})
         if orphans or (state.version and not node):
             raise DamagedState("rows are missing")
-        if node and any(number >= node.next_topic for number, _ in segments):
+        if is_outdated(node, segments):
             raise DamagedState("it is older than the logs")
     except (sqlite3.Error, DamagedState, UnicodeError) as error:
         if state:

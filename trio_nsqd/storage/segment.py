@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from trio_nsqd.protocol.frames import WORTH_A_VIEW, Bytes
 from trio_nsqd.storage.disk import Disk
-from trio_nsqd.storage.record import HEAD, LONG, SEAL, Record, head_for, join
+from trio_nsqd.storage.record import HEAD, LONG, SEAL, Record, blank_until, head_for, join
 from trio_nsqd.storage.run import Gap, Run, lane_of
 
 FORMAT = 1
@@ -136,6 +136,10 @@ class Segment:
                         raise BlockingIOError
                     window = min(2 * window, LONGEST_WINDOW)
             offset += at
+
+    def bytes_after(self, disk: Disk, end: int) -> bytes:
+        """What follows a record that ends there, as far as must be blank if it is the last. Empty if that is so."""
+        return bytes(disk.read(self.name, end, blank_until(end) - end)).rstrip(b"\0")
 
     def _approach(self, disk: Disk, position: int, wait: bool) -> tuple[int, int]:
         """Offsets between which the record holding `position` starts."""

@@ -33,7 +33,7 @@ def read_tail(segment: Segment, disk: Disk) -> tuple[Run | None, Torn | None]:
 def _torn(segment: Segment, disk: Disk, start: int, position: int) -> Torn | None:
     """Follow the heads of broken records for as long as they make sense."""
     at, end = start, position
-    while data := bytes(disk.read(segment.name, at, record.blank_until(at) - at)).rstrip(b"\0"):
+    while data := segment.bytes_after(disk, at):
         _, _, length, count, first, _, _ = record.HEAD.unpack_from(data.ljust(record.HEAD.size, b"\0"))
         if first != end or not 0 < count <= record.body_bytes(first, count, length):
             return Torn(segment, start, segment.size, range(position, max(end, position + 1)))
