@@ -15,8 +15,8 @@ from trio_nsqd.http.server import serve_http
 from trio_nsqd.integrations.statsd import push_statsd
 from trio_nsqd.integrations.web import MOST_CONNECTIONS, Web
 from trio_nsqd.logs import logger, set_level
+from trio_nsqd.net.certificates import check_tls_files
 from trio_nsqd.net.listeners import Acceptor, Handler, address_of, listen
-from trio_nsqd.net.tls import check_tls_files
 from trio_nsqd.node import Node
 from trio_nsqd.options import Options, StartupError
 from trio_nsqd.storage.disk import Disk

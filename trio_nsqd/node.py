@@ -19,7 +19,7 @@ from trio_nsqd.integrations.auth import Authority
 from trio_nsqd.integrations.lookupd import Lookupds
 from trio_nsqd.integrations.web import Web
 from trio_nsqd.logs import logger
-from trio_nsqd.net.tls import server_context
+from trio_nsqd.net.certificates import server_context
 from trio_nsqd.options import Options, StartupError
 from trio_nsqd.version import NSQ_VERSION
 

@@ -15,8 +15,8 @@ from functools import partial
 
 import trio
 
+from trio_nsqd.net.certificates import server_context
 from trio_nsqd.net.listeners import Acceptor
-from trio_nsqd.net.tls import server_context
 from trio_nsqd.net.wire import Wire
 from trio_nsqd.options import Options
 from trio_nsqd.protocol import frames

@@ -10,7 +10,7 @@ import attrs
 import msgspec
 import trio
 
-from trio_nsqd.net.tls import client_context
+from trio_nsqd.net.certificates import client_context
 from trio_nsqd.options import Options
 from trio_nsqd.protocol.json import decode_like_go
 from trio_nsqd.version import VERSION
