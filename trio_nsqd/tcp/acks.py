@@ -20,7 +20,7 @@ class Acks:
         self.weight = 0
         self.pub_counts: dict[str, int] = {}
         self._pump, self._fail = pump, fail
-        self._waiting: deque[tuple[Commit, str, str, int, int, int]] = deque()
+        self._waiting: deque[tuple[Commit, str, str, int, int, int] | bytes] = deque()  # bytes are a refusal
         self._settled = Wakeup()
 
     def expect(self, commit: Commit, publish: Publish) -> None:
@@ -30,19 +30,34 @@ class Acks:
         self._waiting.append((commit, publish.verb, publish.topic, publish.replies, count, weight))
         commit.watchers[self._answer] = None
 
+    def refuse(self, error: ClientError) -> None:
+        """Send an error that ends nothing, after the replies to all earlier publishes."""
+        frame = frames.error(error)
+        self.weight += len(frame)
+        self._waiting.append(frame)
+        self._answer()
+
     def _answer(self) -> None:
-        waiting, oks, failure = self._waiting, 0, None
-        while waiting and waiting[0][0].done:
-            commit, verb, topic, replies, count, weight = waiting.popleft()
+        waiting, answers, failure = self._waiting, bytearray(), None
+        while waiting:
+            if isinstance(first := waiting[0], bytes):
+                waiting.popleft()
+                self.weight -= len(first)
+                answers += first
+                continue
+            commit, verb, topic, replies, count, weight = first
+            if not commit.done:
+                break
+            waiting.popleft()
             self.weight -= weight
             if commit.error:
                 failure = publish_failed(verb, commit.error)
                 self.abandon()
             else:
-                oks += replies
+                answers += frames.OK * replies
                 self.pub_counts[topic] = self.pub_counts.get(topic, 0) + count
-        if oks:
-            self._pump.reply(frames.OK * oks)
+        if answers:
+            self._pump.reply(bytes(answers))
         if failure:
             self._fail(failure)
         self._settled.ring()

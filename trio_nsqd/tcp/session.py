@@ -59,10 +59,17 @@ class Session:
             self._connection.acks.expect(commit, command)
         except Refused as refusal:
             if command.replies == 1:
-                self._broker.count_refusal(command.topic, len(command.bodies))
-                raise publish_failed(command.verb, refusal) from None
+                return self._refuse(command, refusal)
             for body in command.bodies:  # each is a command of its own, and the first few may fit
                 self.publish(attrs.evolve(command, bodies=[body], size=len(body), replies=1))
+
+    def _refuse(self, command: Publish, refusal: Refused) -> None:
+        self._broker.count_refusal(command.topic, len(command.bodies))
+        error = publish_failed(command.verb, f"{refusal.code}: {refusal}")
+        # Only on request: pynsq would take each later OK for that of the publish before.
+        if not (refusal.code == "TOPIC_FULL" and self.terms.request.keep_open_on_refusal):
+            raise error from None
+        self._connection.acks.refuse(error)
 
     def answer(self, command: Answer) -> bytes:
         """Returns an error frame for each ID that this client does not hold. Those are not fatal."""
