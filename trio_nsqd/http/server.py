@@ -27,6 +27,7 @@ async def serve_http(node: Node, stream: trio.abc.Stream, peer: Peer, *, secure:
                 await _Connection(node, wire, reader, scope).run()
             finally:
                 reader.release()
+                wire.release()
     except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
         logger.debug("client %s: %s", peer, error)
     except Exception:

@@ -12,6 +12,7 @@ def _context(options: Options, purpose: ssl.Purpose) -> ssl.SSLContext:
     except OSError as error:
         raise StartupError(f"cannot load --tls-root-ca-file {options.tls_root_ca_file}: {error}") from None
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Go accepts what Python 3.13 would refuse
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # and trusts a listed intermediate without its root
     context.options |= ssl.OP_NO_RENEGOTIATION
     minor = int(options.tls_min_version[-1])
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

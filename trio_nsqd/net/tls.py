@@ -1,6 +1,7 @@
 """TLS as a layer, with no I/O."""
 
 import ssl
+from contextlib import suppress
 
 from trio_nsqd.net.layer import Layer
 from trio_nsqd.protocol.frames import Bytes
@@ -46,6 +47,12 @@ class Tls(Layer):
                 self.ended = True
         return self._outgoing.read()
 
+    def close_notify(self) -> bytes:
+        """The alert by which the peer tells our closing from a cut connection. Empty the second time."""
+        with suppress(ssl.SSLError):  # it would go on to wait for the peer's own
+            self._ssl.unwrap()
+        return self._outgoing.read()
+
     @property
     def version(self) -> str:
         name = self._ssl.version() or ""
@@ -57,8 +64,12 @@ class Tls(Layer):
 
     @property
     def common_name(self) -> str | None:
-        """Of the peer's verified certificate; None if it showed none."""
+        """The name in the peer's verified certificate, or None if it showed none.
+
+        Of several, as in `CN=Users/CN=alice`, the last is the holder's own, and is the one that Go takes.
+        """
         if not (certificate := self._ssl.getpeercert()):
             return None
         fields = (field for part in certificate.get("subject", ()) for field in part)
-        return next((str(field[1]) for field in fields if field[0] == "commonName"), "")
+        names = [str(field[1]) for field in fields if field[0] == "commonName"]
+        return names[-1] if names else ""

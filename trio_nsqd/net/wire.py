@@ -30,6 +30,7 @@ class Wire:
         self._unsent: Bytes = b""
         self._undeflated = b""  # follows that
         self._decoded_since_yield = 0
+        self._mid_flush = False  # stays true if a flush is cut short
 
     async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
         """As the server, unless given the server's name."""
@@ -125,25 +126,36 @@ class Wire:
         return not (self._unsent or self._undeflated)
 
     async def flush(self) -> None:
-        data, self._unsent = self._unsent, b""
+        data, self._unsent, self._mid_flush = self._unsent, b"", True
         if plain := self._undeflated:
             self._undeflated = b""
             deflated = await trio.to_thread.run_sync(self._layers[-1].encode, plain)  # the one slow layer
             data = b"".join([data, self.tls.encode(deflated) if self.tls else deflated])
         if data:
             await self.stream.send_all(data)
+        self._mid_flush = False
 
     async def send(self, data: Bytes) -> None:
         if not self.send_nowait(data):
             await self.flush()
 
+    def _end_tls(self) -> None:
+        """Send close_notify if all before it has gone out. It never waits, since the peer may not be reading."""
+        if self.tls and self._socket and not (self._unsent or self._undeflated or self._mid_flush):
+            self._socket.send_nowait(self.tls.close_notify())
+
     def release(self) -> None:
-        """Free the layers' buffers now: a finished connection is cyclic garbage, and may lie about for long."""
+        """End TLS and free the layers' buffers. Call it before closing the stream, however the connection ended.
+
+        A finished connection is cyclic garbage, and may lie about for long.
+        """
+        self._end_tls()
         self._layers, self._unsent, self._undeflated, self.tls = [], b"", b"", None
 
     async def linger(self) -> None:
         """Closing on unread input resets the connection, which can destroy a last reply on its way."""
         if self._socket:
+            self._end_tls()
             await self._socket.send_eof()
             with trio.move_on_after(_LINGER), suppress(trio.BrokenResourceError):
                 while await self._socket.receive_some():
