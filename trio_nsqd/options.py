@@ -191,6 +191,8 @@ class Options:
         "With auth on, a network that may administer this node and read messages over HTTP.")] = ()
     http_allowed_host: Annotated[tuple[str, ...], Flag(_list("NAME", values.text),
         "A further DNS name by which browsers may reach this node.")] = ()
+    http_allowed_origin: Annotated[tuple[str, ...], Flag(_list("ORIGIN", values.origin),
+        "A site, such as https://app.example.com, whose pages may use this node's HTTP API.")] = ()
     http_client_connect_timeout: Annotated[float, Flag(PERIOD,
         "Time allowed to connect to an auth server or nsqlookupd over HTTP.")] = 2.0
     http_client_request_timeout: Annotated[float, Flag(PERIOD, "Time allowed for the whole request.")] = 5.0

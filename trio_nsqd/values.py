@@ -100,6 +100,16 @@ def network(value: object) -> str:
     return str(ipaddress.ip_network(text(value), strict=False))
 
 
+def origin(value: object) -> str:
+    """A web origin as browsers send it: in lower case and ASCII, and without its scheme's usual port."""
+    match = re.fullmatch(r"(https?)://([\w.-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/?", text(value).lower())
+    if not match or not match[0].isascii():
+        raise ValueError("expected an origin such as https://app.example.com, in ASCII, with no path or wildcard")
+    scheme, host, port = match.groups()
+    usual = port is None or (scheme, port) in (("http", "80"), ("https", "443"))
+    return f"{scheme}://{host}" if usual else f"{scheme}://{host}:{port}"
+
+
 def split_address(address: str) -> tuple[str, int] | None:
     """The host and port of `host:port` or `[v6]:port`. Anything else is the path of a unix socket: None."""
     host, colon, port = address.rpartition(":")

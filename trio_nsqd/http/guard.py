@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from trio_nsqd.http.messages import HttpError, Request
 from trio_nsqd.integrations.auth import AuthError, Authority, Credentials
+from trio_nsqd.logs import logger
 from trio_nsqd.node import Node
 
 _CHALLENGE = "WWW-Authenticate: Bearer\r\n"
@@ -27,33 +28,35 @@ def check(node: Node, request: Request, access: Access) -> None:
     from_browser = b"origin" in request.headers or b"sec-fetch-site" in request.headers
     if not from_browser and access is _PUBLISH:
         return
-    if from_browser:
-        _refuse_other_sites(node, request)
-    # Browsers mark every POST, but a GET over plain HTTP may carry no sign of them.
-    if (from_browser or access is Access.BODIES) and not _is_our_name(node, request):
-        detail = "this node does not know the name in the Host header; add it with --http-allowed-host"
-        raise HttpError(403, "FORBIDDEN", detail)
+    if request.header(b"origin") not in node.options.http_allowed_origin:
+        if from_browser and not _is_our_page(node, request):
+            raise _forbid(request, "a page on another site may not do this; name your own with --http-allowed-origin")
+        # Browsers mark every POST, but a GET over plain HTTP may carry no sign of them.
+        if (from_browser or access is Access.BODIES) and not _is_our_name(node, request):
+            detail = "this node does not know the name in the Host header; add it with --http-allowed-host"
+            raise _forbid(request, detail)
     if access is _PUBLISH:
         return
     certified = request.tls is not None and request.tls.common_name is not None
     needs_certificate = access is Access.BODIES and node.options.tls_client_auth_policy and not certified
     if (node.authority or needs_certificate) and not _is_trusted(node, request):
         other_way = "" if node.authority else "a client certificate, "
-        detail = f"this needs {other_way}a unix socket or an address within --http-trusted-cidr"
-        # NSQ's own tools show only `message`.
-        raise HttpError(403, "FORBIDDEN: not in --http-trusted-cidr", detail)
+        detail = f"this needs {other_way}an address within --http-trusted-cidr, or a unix socket not open to all users"
+        raise _forbid(request, detail, "FORBIDDEN: not in --http-trusted-cidr")  # some tools show only `message`
 
 
-def _refuse_other_sites(node: Node, request: Request) -> None:
-    site, origin = request.header(b"sec-fetch-site"), request.header(b"origin")
-    if site is not None:
-        ours = site in ("same-origin", "none")
-    else:
-        authority = (origin or "").partition("://")[2].lower()
-        # A proxy may have rewritten Host, but then the operator has named the public one.
-        ours = authority == (request.header(b"host") or "?").lower() or _is_listed(node, _host_name(authority))
-    if not ours:
-        raise HttpError(403, "FORBIDDEN", "a page on another site may not do this")
+def _forbid(request: Request, detail: str, code: str = "FORBIDDEN") -> HttpError:
+    """Log the reason too: nsqadmin reports any 403 as a failure to connect, and a browser may hide the reply."""
+    logger.warning("client %s: refused %s %s: %s", request.peer, request.method, request.path[:80], detail)
+    return HttpError(403, code, detail)
+
+
+def _is_our_page(node: Node, request: Request) -> bool:
+    if (site := request.header(b"sec-fetch-site")) is not None:
+        return site in ("same-origin", "none")
+    authority = (request.header(b"origin") or "").partition("://")[2].lower()
+    # A proxy may have rewritten Host, but then the operator has named the public one.
+    return authority == (request.header(b"host") or "?").lower() or _is_listed(node, _host_name(authority))
 
 
 def _host_name(authority: str) -> str:
@@ -78,7 +81,7 @@ def _is_our_name(node: Node, request: Request) -> bool:
 
 def _is_trusted(node: Node, request: Request) -> bool:
     if not request.peer.host:
-        return True
+        return not request.peer.any_user
     address = ipaddress.ip_address(request.peer.host)
     return any(address in ipaddress.ip_network(network) for network in node.options.http_trusted_cidr)
 

@@ -81,8 +81,13 @@ class RequestReader:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._head_size += len(name) + len(value)
-        if not self.unfinished:  # else it is a trailer
-            self._headers[name.lower()] = value
+        if self.unfinished:  # it is a trailer
+            return
+        name = name.lower()
+        if name == b"transfer-encoding" and value.strip().lower() != b"chunked":
+            # httptools would undo the chunks alone, and the rest would be stored as if it were the message.
+            self._refuse(501, "UNSUPPORTED_TRANSFER_ENCODING", "the only Transfer-Encoding understood is chunked")
+        self._headers[name] = value
 
     def on_headers_complete(self) -> None:
         parser, options = self._parser, self._options

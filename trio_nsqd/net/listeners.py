@@ -8,6 +8,7 @@ import stat
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import attrs
 import trio
@@ -27,6 +28,7 @@ _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 class Peer:
     host: str = ""  # empty on a unix socket
     port: int = 0
+    any_user: bool = False  # it came by a unix socket that every local user may open
 
     def __str__(self) -> str:
         return values.join_address(self.host, self.port) if self.host else "@"
@@ -38,6 +40,16 @@ Handler = Callable[[trio.abc.Stream, Peer], Awaitable[None]]
 def address_of(listener: socket.socket) -> str:
     name = listener.getsockname()
     return os.fsdecode(name) if listener.family == socket.AF_UNIX else values.join_address(*name[:2])
+
+
+def _admits_any_user(listener: socket.socket) -> bool:
+    """Whether neither a unix socket's mode nor that of a folder above it keeps anyone out."""
+    try:
+        path = Path(address_of(listener)).resolve()
+        reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in reversed(path.parents))
+        return reachable and bool(path.stat().st_mode & stat.S_IWOTH)
+    except (OSError, ValueError):  # it has no file, as in Linux's abstract namespace, or none that we can see
+        return True
 
 
 def _bind_unix(path: str, stack: ExitStack) -> socket.socket:
@@ -97,6 +109,7 @@ class Acceptor:
 
     async def serve(self, listener: socket.socket, handler: Handler) -> None:
         listener.setblocking(False)
+        local = Peer(any_user=_admits_any_user(listener)) if listener.family == socket.AF_UNIX else None
         while True:
             await trio.lowlevel.wait_readable(listener)
             limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -106,7 +119,7 @@ class Acceptor:
                         raise OSError(errno.EMFILE, f"{self._open} are open, and the descriptor limit is {limit}")
                     sock, address = listener.accept()
                     self._open += 1
-                    peer = Peer() if listener.family == socket.AF_UNIX else _peer(*address[:2])
+                    peer = local or _peer(*address[:2])
                     self._nursery.start_soon(self._handle, handler, SocketStream(sock, self._poller), peer)
             except OSError as error:  # all others concern one connection, or say that none is waiting
                 if error.errno in _EXHAUSTED:
