@@ -18,7 +18,7 @@ from trio_nsqd.protocol.json import decode_like_go
 from . import wire
 from .auth_server import grant
 
-GUARDED = [route for route, (access, _) in ROUTES.items() if access in (Access.CHANGE, Access.BODIES)]
+GUARDED = [key for key, route in ROUTES.items() if route.access in (Access.CHANGE, Access.BODIES)]
 
 
 async def ask(client, data):
@@ -164,8 +164,8 @@ async def test_with_auth_on_http_is_no_back_door(idle_rig, auth_server):
 def test_whatever_is_not_a_get_is_guarded():
     assert all(
         method == "GET" and "peek" not in path
-        for (method, path), (access, _) in ROUTES.items()
-        if access is Access.OPEN
+        for (method, path), route in ROUTES.items()
+        if route.access is Access.OPEN
     )
 
 
@@ -193,5 +193,6 @@ async def test_another_sites_page_can_neither_change_nor_read(idle_rig, headers,
     rig = await idle_rig.start(http_allowed_host="queue.example.test")
     await rig.create()
     for line in ("POST /pub?topic=t", "POST /topic/pause?topic=t", "PUT /config/log_level"):
-        assert (await rig.http(line, b"info", headers)).status == (200 if may_change else 403)
+        body = None if "pause" in line else b"info"
+        assert (await rig.http(line, body, headers)).status == (200 if may_change else 403)
     assert (await rig.http("GET /topic/peek?topic=t", headers=headers)).status == (200 if may_read else 403)

@@ -212,7 +212,7 @@ async def test_seek_forward_counts_what_it_skips(rig):
     await consumer.say(b"RDY 0\n" + wire.req(consumer.take()[:1]))
     middle = now(rig)
     await rig.publish(wire.numbered(3, start=5))
-    assert await rig.ok(f"POST /channel/seek?{C}&to={middle}") == {"replayed": 0, "skipped": 4}
+    assert await rig.ok(f"POST /channel/seek?{C}&to={middle}&skip=true") == {"replayed": 0, "skipped": 4}
     assert await peeked(rig, "ready") == wire.numbered(3, start=5)
     await rig.ok(f"POST /channel/seek?{C}&to=latest")
     assert await rig.counts() == {"in_flight": 1} and (await rig.channel())["dropped"] == {"seek": 7}
@@ -226,7 +226,7 @@ async def test_seek_finds_every_moment(idle_rig):
         await rig.publish([bytes(2000)] * 3)
         await trio.sleep(1)
     for index in (*range(39, 0, -3), *range(40)):
-        await rig.ok(f"POST /channel/seek?{C}&to={moments[index]}")
+        await rig.ok(f"POST /channel/seek?{C}&to={moments[index]}&skip=true")
         assert await rig.counts() == {"ready": 120 - 3 * index}
 
 
@@ -257,7 +257,7 @@ async def test_seek_passes_nothing_newer_though_the_clock_stepped_back(rig):
     for _ in range(10):
         await rig.publish([b"stamped earlier"])
     await rig.kill()
-    assert await rig.ok(f"POST /channel/seek?{C}&to={target}") == {"replayed": 0, "skipped": 1}
+    assert await rig.ok(f"POST /channel/seek?{C}&to={target}&skip=true") == {"replayed": 0, "skipped": 1}
 
 
 async def test_seek_forward_judges_deferred_publishes_by_their_time(rig):
@@ -268,7 +268,7 @@ async def test_seek_forward_judges_deferred_publishes_by_their_time(rig):
     target = now(rig)
     await rig.publish([b"new"], defer=1)
     await trio.sleep(1)
-    assert await rig.ok(f"POST /channel/seek?{C}&to={target}") == {"replayed": 0, "skipped": 3}
+    assert await rig.ok(f"POST /channel/seek?{C}&to={target}&skip=true") == {"replayed": 0, "skipped": 3}
     assert await peeked(rig, "ready") == [b"new"]
 
 

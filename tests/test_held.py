@@ -35,7 +35,7 @@ def test_held_keeps_its_orders_through_any_removals(rng):
         else:
             held.clear_living()
             model = of(DEAD)
-        assert (list(held.deferred()), list(held.ready())) == (sorted(of(DEFERRED)), of(READY))
+        assert (held.counts[DEFERRED], list(held.ready())) == (len(of(DEFERRED)), of(READY))
         assert list(held.dead.values()) == of(DEAD)
         assert held.counts == [len(of(state)) for state in (DEFERRED, READY, DEAD)]
         assert held.bytes == sum(map(size_of, model))

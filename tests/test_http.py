@@ -95,7 +95,7 @@ async def test_defer_on_mpub_and_its_own_limit(idle_rig):
     await rig.create("t", "c")
     await rig.ok("POST /mpub?topic=t&defer=7200000", b"a\nb")
     assert await rig.counts() == {"deferred": 2}
-    assert (await rig.http("POST /mpub?topic=t&defer=7200001", b"a")).json == {"message": "INVALID_DEFER"}
+    assert (await rig.http("POST /mpub?topic=t&defer=7200001", b"a")).json["message"] == "INVALID_DEFER"
 
 
 async def test_stats_as_text(rig):

@@ -78,7 +78,8 @@ def test_a_seek_by_time_stays_within_the_channels_own_queue(tmp_path, spawn):
         writer = nsqd_format.QueueWriter(tmp_path / "data", f"t:{name}")
         writer.write((second * 10**9, 0, b"0" * 16, b"x") for second in seconds)
     daemon = spawn()
-    skipped = [daemon.ok(f"POST /channel/seek?topic=t&channel={c}&to=1970-01-01T00:00:40Z")["skipped"] for c in "abcd"]
+    seek = "POST /channel/seek?topic=t&to=1970-01-01T00:00:40Z&skip=true"
+    skipped = [daemon.ok(f"{seek}&channel={channel}")["skipped"] for channel in "abcd"]
     assert skipped == [0, 40, 40, 0]
 
 

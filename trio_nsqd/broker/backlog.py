@@ -57,5 +57,10 @@ class Backlog:
     def count_below(self, position: int) -> int:
         return sum(min(end, position) - start for start, end in self.spans if start < position)
 
-    def positions(self) -> Iterator[int]:
-        return (position for start, end in self.spans for position in range(start, end))
+    def below(self, position: int) -> "Backlog":
+        """A copy of the part ahead of `position`, whose messages are taken to be of average size."""
+        spans = [(start, min(end, position)) for start, end in self.spans if start < position]
+        return Backlog(spans, self.bytes * self.count_below(position) // (self.count or 1))
+
+    def positions(self, first: int) -> Iterator[int]:
+        return (position for start, end in self.spans for position in range(max(start, first), end))

@@ -130,6 +130,11 @@ class Broker:
                     counts[channel.label] = channel.depth + channel.deferred_count + channel.flight.count
         return +counts
 
+    def dead_letters(self) -> Counter[str]:
+        """By `topic:channel`. A drain leaves them on the disk."""
+        channels = (channel for topic in self.topics.values() for channel in topic.channels.values() if channel.durable)
+        return +Counter({f"{channel.topic.name}:{channel.name}": len(channel.held.dead) for channel in channels})
+
     def statistics(self, topic: str = "", channel: str = "", include_clients: bool = True) -> list[TopicStatistics]:
         """By name. With `channel`, only the topics that have it."""
         result = []

@@ -203,6 +203,15 @@ class Channel(Queue):
             await trio.lowlevel.checkpoint()
         return released
 
+    def move(self, lanes: list[Backlog], replayed: int, skipped: int) -> None:
+        """Take the backlogs that a seek has worked out."""
+        self.lanes = lanes
+        self.drop("seek", skipped)
+        if replayed:
+            self.replayed_count += replayed
+            self.replayed_at = self.broker.wall.ms()
+        self.changed()
+
     def configure(self, overrides: Settings) -> None:
         self.overrides = overrides
         self.settings = resolve(ChannelSettings, self.broker.options, overrides)

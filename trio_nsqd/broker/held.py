@@ -177,10 +177,6 @@ class Held:
         else:
             self._ready.drop_removed_head(self.holds)
 
-    def deferred(self) -> Iterator[int]:
-        """Soonest first."""
-        return filter(self.holds, self._deferred.in_order())
-
     def copy_of_ready(self) -> list[int]:
         """Quick to make, but only those that it `holds` count."""
         self._file()

@@ -6,7 +6,7 @@ the rest, each removal sweeps a few out: to do a million at once would stall the
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from heapq import heappop, heappush, merge
+from heapq import heappop, heappush
 from itertools import chain
 
 Holds = Callable[[int], bool]  # false of a removed entry
@@ -28,9 +28,6 @@ class DeferredHeap:
     def __iter__(self) -> Iterator[int]:
         return chain(self.heap, self._unswept)
 
-    def in_order(self) -> Iterator[int]:
-        return merge(_in_order(self.heap), _in_order(self._unswept))
-
     def sweep(self, holds: Holds, live: int, effort: int) -> None:
         if not self._unswept and len(self.heap) > 2 * live:
             self._unswept, self.heap = self.heap, []
@@ -46,16 +43,6 @@ def _pop_below(heap: list[int], limit: int, most: int) -> list[int]:
             break
         popped.append(heappop(heap))
     return popped
-
-
-def _in_order(heap: list[int]) -> Iterator[int]:
-    """By walking it from its root, so that the first few are quick to find."""
-    frontier = [(entry, 0) for entry in heap[:1]]
-    while frontier:
-        entry, index = heappop(frontier)
-        for child in range(2 * index + 1, min(2 * index + 3, len(heap))):
-            heappush(frontier, (heap[child], child))
-        yield entry
 
 
 class ReadyQueue:

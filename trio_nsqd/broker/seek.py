@@ -4,10 +4,12 @@ import math
 from typing import Literal
 
 import attrs
+import trio
 
 from trio_nsqd.broker.backlog import Backlog
 from trio_nsqd.broker.channel import Channel
-from trio_nsqd.storage.entries import position_of, size_of, time_of
+from trio_nsqd.broker.queue import SLICE
+from trio_nsqd.storage.entries import DEFERRED, position_of, size_of, time_of
 from trio_nsqd.storage.run import lane_of
 from trio_nsqd.storage.search import Mark, first_since
 
@@ -20,11 +22,13 @@ class Moved:
     skipped: int
 
 
-async def seek(channel: Channel, target: Target) -> Moved:
+async def seek(channel: Channel, target: Target, *, skip: bool, dry_run: bool) -> Moved:
     """From here on the channel gets every retained message published at or after `target`.
 
-    Those it has yet to finish stay as they are, but for ready ones that a move forward passes.
+    Those it has yet to finish stay as they are, unless `skip` drops the ready ones from before `target`.
     """
+    if skip:
+        await _catch_up(channel)
     foreign = {part.end for part in channel.topic.reserved if part.owner != channel.name}
     while True:
         if target == "latest":
@@ -35,20 +39,34 @@ async def seek(channel: Channel, target: Target) -> Moved:
             break
 
     replayed = skipped = 0
-    for lane, mark in enumerate(marks):
-        old, channel.lanes[lane] = channel.lanes[lane], _backlog_from(channel, lane, mark)
-        passed = old.count_below(mark[0])
-        replayed += channel.lanes[lane].count - (old.count - passed)
-        skipped += passed
-    channel.drop("seek", skipped)
-    channel.changed()
-    if replayed:
-        channel.replayed_count += replayed
-        channel.replayed_at = channel.broker.wall.ms()
-    elif target != "earliest":
-        skipped += await _skip_held(channel, target, marks)
+    lanes = []
+    for lane, (old, mark) in enumerate(zip(channel.lanes, marks, strict=True)):
+        earlier, later = old.below(mark[0]), _backlog_from(channel, lane, mark)
+        added = later.count - (old.count - earlier.count)
+        replayed += added
+        if skip and lane == 0:  # the other lane's messages are deferred
+            skipped += earlier.count
+            lanes.append(later)
+        else:
+            earlier.extend(later)
+            lanes.append(earlier if added else old)
+    if not dry_run:
+        channel.move(lanes, replayed, skipped)
+    if skip and target != "earliest":
+        skipped += await _skip_held(channel, target, marks, dry_run)
     channel.advance()
     return Moved(replayed, skipped)
+
+
+async def _catch_up(channel: Channel) -> None:
+    """Wait until every deferred message that is due has been made ready, which goes in slices."""
+    began, held = trio.current_time(), channel.held
+    while not channel.deleted and (channel.lanes[1].count or (held.counts[DEFERRED] and held.next_due() <= began)):
+        if channel.lanes[1].count:
+            await channel.logs[1].fetch(channel.lanes[1].start(0))
+        else:
+            await trio.lowlevel.checkpoint()
+        channel.advance()
 
 
 def _backlog_from(channel: Channel, lane: int, mark: Mark) -> Backlog:
@@ -71,7 +89,7 @@ def _backlog_from(channel: Channel, lane: int, mark: Mark) -> Backlog:
     return Backlog(spans, max(size, 0))
 
 
-async def _skip_held(channel: Channel, target: int | Literal["latest"], marks: list[Mark]) -> int:
+async def _skip_held(channel: Channel, target: int | Literal["latest"], marks: list[Mark], dry_run: bool) -> int:
     """Ready messages that are surely older than `target`: by their position, or by when they became ready."""
     cutoff = math.inf if target == "latest" else target // 1_000_000 - channel.broker.wall.epoch()
     searched = [range(log.start, position) for log, (position, _) in zip(channel.logs, marks, strict=True)]
@@ -79,4 +97,10 @@ async def _skip_held(channel: Channel, target: int | Literal["latest"], marks: l
     def older(entry: int) -> bool:
         return time_of(entry) < cutoff or position_of(entry) in searched[lane_of(position_of(entry))]
 
-    return await channel.release(channel.held.copy_of_ready(), lambda some: channel.drop("seek", len(some)), older)
+    ready, count = channel.held.copy_of_ready(), 0
+    if not dry_run:
+        return await channel.release(ready, lambda some: channel.drop("seek", len(some)), older)
+    for start in range(0, len(ready), SLICE):
+        count += sum(map(older, filter(channel.held.holds, ready[start : start + SLICE])))
+        await trio.lowlevel.checkpoint()
+    return count

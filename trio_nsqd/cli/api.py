@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from trio_nsqd import values
+from trio_nsqd.cli.flags import UsageError
 from trio_nsqd.cli.target import TIMEOUT, Target, ToolError, checked
 
 
@@ -13,6 +14,13 @@ async def call(target: Target, method: str, path: str, **query: object) -> Any:
     """One request to the HTTP API, and its JSON."""
     import httpx
 
+    default = Target()
+    if target.nsqd_tcp_address != default.nsqd_tcp_address and target.nsqd_http_address == default.nsqd_http_address:
+        # Or a command meant for another node would act on this host's.
+        raise UsageError(
+            "this command uses HTTP, so --nsqd-tcp-address does not say where it goes: "
+            "give --nsqd-http-address too (for this host, localhost:4151)"
+        )
     address, context = target.nsqd_http_address, target.tls_context()
     if "://" in address:
         url, path_of_socket = address.rstrip("/"), None

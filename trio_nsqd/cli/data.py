@@ -10,6 +10,7 @@ import trio
 import typer
 
 from trio_nsqd.cli.flags import variable
+from trio_nsqd.cli.output import say
 from trio_nsqd.logs import log_to_stderr, printable
 from trio_nsqd.options import Options, StartupError
 
@@ -17,7 +18,7 @@ DataPath = Annotated[Path, typer.Option(metavar="PATH", envvar=variable("data-pa
 
 _CAVEATS = {
     "delayed": "deferred messages will be delivered at once: nsqd keeps no delays on disk",
-    "dead": "dead letters will be delivered again: nsqd has none",
+    "dead": "dead letters will be delivered again, with attempts reset: nsqd has none",
     "settings": "topics and channels lose their settings, such as max_attempts and retain",
     "large": "messages are over 1 MiB: start nsqd with a --max-msg-size that covers them, or it discards their files",
     "damaged": "messages were lost to damage, and are not in the export",
@@ -64,19 +65,19 @@ def check(
             *(f"note: {note}" for note in checker.notes),
             *(f"problem: {p}" for p in checker.problems),
         ]:
-            print(printable(line))
-        print(f"{checker.messages} intact messages, finished or not; {len(checker.problems)} problems")
+            say(printable(line))
+        say(f"{checker.messages} intact messages, finished or not; {len(checker.problems)} problems")
         if checker.needs_repair and repair:
             repaired = rebuild(checker)
-            print("Rebuilt the state database. Every topic is paused.")
+            say("Rebuilt the state database. Every topic is paused.")
             if repaired.whole:
-                print(f"These lost no rows, so their channels carry on where they were: {', '.join(repaired.whole)}")
+                say(f"These lost no rows, so their channels carry on where they were: {', '.join(repaired.whole)}")
             if repaired.restarted:
-                print(f"These will deliver all that their files hold, finished or not: {', '.join(repaired.restarted)}")
-            print("Start the daemon, create any channel that is missing, and only then unpause each topic.")
+                say(f"These will deliver all that their files hold, finished or not: {', '.join(repaired.restarted)}")
+            say("Start the daemon, create any channel that is missing, and only then unpause each topic.")
         elif checker.problems:
             fix = "Run this again with --repair." if checker.needs_repair else "No repair is needed to start."
-            print(fix)
+            say(fix)
             raise typer.Exit(1)
 
 
@@ -101,10 +102,10 @@ def export(out: Annotated[Path, typer.Argument(metavar="OUT")], data_path: DataP
     log_to_stderr("warn")
     with _failing_as("export"):
         tally = trio.run(run).tally
-    print(f"exported {tally['written']} messages to {out}")
+    say(f"exported {tally['written']} messages to {out}")
     for key, caveat in _CAVEATS.items():
         if tally[key]:
-            print(f"note: {tally[key]} {caveat}")
+            say(f"note: {tally[key]} {caveat}")
     if tally["damaged"]:
         raise typer.Exit(1)
 

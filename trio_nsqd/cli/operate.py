@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import sys
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -12,26 +13,44 @@ import typer
 from trio_nsqd import values
 from trio_nsqd.cli.api import call
 from trio_nsqd.cli.flags import UsageError
+from trio_nsqd.cli.output import say
 from trio_nsqd.cli.tail import for_terminal
 from trio_nsqd.cli.target import Target, tool
 
 TopicName = Annotated[str, typer.Argument(metavar="TOPIC")]
 ChannelName = Annotated[str, typer.Argument(metavar="CHANNEL")]
-Limit = Annotated[int, typer.Option("--limit", "-n", min=1, metavar="N", help="Show this many at most.")]
+Limit = Annotated[int | None, typer.Option("--limit", "-n", min=1, metavar="N", help="Show this many; by default 10.")]
+Every = Annotated[bool, typer.Option("--all", help="Show them all.")]
 AsJson = Annotated[bool, typer.Option("--json", help="One JSON object to a line, with the body in base64.")]
+
+_PAGE = 1000
 
 
 def _time(ns: int) -> str:
     return datetime.fromtimestamp(ns / 1e9, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def _show(messages: list[dict[str, Any]], as_json: bool) -> None:
-    for message in messages:
-        due = f" due={_time(message['due'])}" if message["due"] else ""
-        body = for_terminal(base64.b64decode(message["body_base64"]))
-        line = f"{message['id']} {_time(message['timestamp'])} attempts={message['attempts']}{due} {body}"
-        print(json.dumps(message) if as_json else line)
-    if not messages:
+def _line(message: dict[str, Any]) -> str:
+    due = f" due={_time(message['due'])}" if message["due"] else ""
+    body = for_terminal(base64.b64decode(message["body_base64"]))
+    return f"{message['id']} {_time(message['timestamp'])} attempts={message['attempts']}{due} {body}"
+
+
+async def _show(target: Target, path: str, limit: int | None, every: bool, as_json: bool, **query: object) -> None:
+    """Print page after page of a peek."""
+    if every and limit:
+        raise UsageError("give one of --all and --limit")
+    wanted, shown, after = math.inf if every else limit or 10, 0, None
+    while shown < wanted:
+        page = await call(target, "GET", path, **query, limit=min(wanted - shown, _PAGE), after=after)
+        if messages := page["messages"]:
+            say("\n".join(map(json.dumps if as_json else _line, messages)))
+        shown, after = shown + len(messages), page["next"]
+        if after is None:
+            break
+    if after is not None:
+        print(f"there are more than these {shown}: --all shows them", file=sys.stderr)
+    elif not shown:
         print("no messages", file=sys.stderr)
 
 
@@ -43,17 +62,15 @@ async def peek(
     state: Annotated[
         str | None, typer.Option(metavar="ready|in_flight|deferred|dead", help="By default ready.")
     ] = None,
-    limit: Limit = 10,
+    limit: Limit = None,
+    every: Every = False,
     as_json: AsJson = False,
 ) -> None:
     """Show a channel's messages, or those still with the topic, and change nothing."""
-    if state and not channel:
+    if state is not None and channel is None:
         raise UsageError("--state needs a CHANNEL")
-    path = "/channel/peek" if channel else "/topic/peek"
-    _show(
-        (await call(target, "GET", path, topic=topic, channel=channel, state=state, limit=limit))["messages"],
-        as_json,
-    )
+    path = "/topic/peek" if channel is None else "/channel/peek"
+    await _show(target, path, limit, every, as_json, topic=topic, channel=channel, state=state)
 
 
 @tool
@@ -64,18 +81,21 @@ async def dead(
     requeue: Annotated[bool, typer.Option("--requeue", help="Deliver them again, with attempts reset.")] = False,
     empty: Annotated[bool, typer.Option("--empty", help="Discard them for good.")] = False,
     id: Annotated[str | None, typer.Option(metavar="ID", help="Requeue or discard only this one.")] = None,
-    limit: Limit = 10,
+    limit: Limit = None,
+    every: Every = False,
     as_json: AsJson = False,
 ) -> None:
     """Show a channel's dead letters, or requeue or discard them."""
     if requeue != empty:
+        if limit or every or as_json:
+            raise UsageError("--limit, --all and --json only show: --requeue and --empty act on all, or on one --id")
         path, done = ("/channel/dead/requeue", "requeued") if requeue else ("/channel/dead/empty", "discarded")
-        print(done, (await call(target, "POST", path, topic=topic, channel=channel, id=id))["count"])
-    elif requeue or id:
+        answer = await call(target, "POST", path, topic=topic, channel=channel, id=id)
+        say(f"{done} {answer['count']}")
+    elif requeue or id is not None:
         raise UsageError("give one of --requeue and --empty")
     else:
-        answer = await call(target, "GET", "/channel/peek", topic=topic, channel=channel, state="dead", limit=limit)
-        _show(answer["messages"], as_json)
+        await _show(target, "/channel/peek", limit, every, as_json, topic=topic, channel=channel, state="dead")
 
 
 @tool
@@ -87,9 +107,13 @@ async def seek(
         str,
         typer.Option(metavar="WHEN", help="earliest, latest, an RFC 3339 time, or how long ago, such as 10m."),
     ],
+    skip: Annotated[bool, typer.Option("--skip", help="Also discard ready messages from before that time.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the counts, and change nothing.")] = False,
 ) -> None:
-    """Move one channel: back to replay what the topic retains, or forward to skip."""
-    with suppress(ValueError):
+    """Replay what the topic retains to one channel. Only --to=latest and --skip discard anything."""
+    with suppress(ValueError, OverflowError):
         to = (datetime.now(UTC) - timedelta(seconds=values.duration(to))).isoformat()
-    moved = await call(target, "POST", "/channel/seek", topic=topic, channel=channel, to=to)
-    print(f"replayed {moved['replayed']}, skipped {moved['skipped']}")
+    switches = {"skip": skip or None, "dry_run": dry_run or None}
+    moved = await call(target, "POST", "/channel/seek", topic=topic, channel=channel, to=to, **switches)
+    report = "would replay {replayed}, and skip {skipped}" if dry_run else "replayed {replayed}, skipped {skipped}"
+    say(report.format_map(moved))

@@ -11,6 +11,7 @@ import typer
 
 from trio_nsqd import values
 from trio_nsqd.cli.api import call
+from trio_nsqd.cli.output import say
 from trio_nsqd.cli.target import Target, checked, tool
 from trio_nsqd.logs import printable
 
@@ -88,9 +89,9 @@ async def stat(
         lines = _table(list(_rows(queues, before, now - last if shown else 0)))
         if live:
             health = printable(stats["health"]) + (", draining" if stats.get("draining") else "")
-            print(_screen(f"{target.nsqd_http_address}  health: {health}", lines), flush=True)
+            say(_screen(f"{target.nsqd_http_address}  health: {health}", lines))
         elif shown:
-            print("\n".join(lines), flush=True)
+            say("\n".join(lines))
         if 0 < limit <= shown:
             return
         before, last = queues, now

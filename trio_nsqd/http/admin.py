@@ -72,8 +72,6 @@ async def configure(node: Node, request: Request) -> Response:
             value = params.parsed(name, text, FLAGS[name].kind.parse)
             assert isinstance(value, int | float | str)
             overrides[name] = value
-        elif name != "topic" and (name != "channel" or isinstance(target, Topic)):
-            raise HttpError(400, "INVALID_OPTION", f"unknown setting {name[:80]!r}: expected {', '.join(known)}")
     target.configure(overrides)
     return await show_settings(node, request)
 
@@ -86,7 +84,7 @@ def _message_id(text: str) -> int:
 
 async def _release_dead(node: Node, request: Request, action: dead.Action) -> Response:
     channel = params.channel(node, request)
-    id = params.parsed("id", request.query["id"], _message_id) if "id" in request.query else None
+    id = params.optional(request, "id", _message_id)
     count = await dead.release(channel, action, id)
     if id is not None and not count:
         raise HttpError(404, "MESSAGE_NOT_FOUND", "this channel has no dead letter with that id")
@@ -116,4 +114,8 @@ def _seek_target(text: str) -> Target:
 
 async def seek_channel(node: Node, request: Request) -> Response:
     channel = params.channel(node, request)
-    return json_response(await seek(channel, params.parsed("to", params.required(request, "to"), _seek_target)))
+    target = params.parsed("to", params.required(request, "to"), _seek_target)
+    skip, dry_run = (params.optional(request, name, values.boolean) for name in ("skip", "dry_run"))
+    if (target, skip) in (("latest", False), ("earliest", True)):
+        raise HttpError(400, "INVALID_ARG_SKIP", "a seek to latest always skips, and one to earliest never does")
+    return json_response(await seek(channel, target, skip=skip or target == "latest", dry_run=bool(dry_run)))

@@ -1,6 +1,6 @@
 """Requests and responses."""
 
-from collections.abc import Mapping
+from collections import Counter
 from functools import lru_cache
 from http import HTTPStatus
 from urllib.parse import parse_qsl, unquote
@@ -16,11 +16,22 @@ TEXT = "text/plain; charset=utf-8"
 JSON = "application/json; charset=utf-8"
 
 
+class Query(dict[str, str]):
+    """A query gives the first value of each name, as in nsqd. `pairs` has every value."""
+
+    def __init__(self, text: str) -> None:
+        self.pairs = parse_qsl(text, keep_blank_values=True)
+        super().__init__(reversed(self.pairs))
+
+    def repeated(self) -> list[str]:
+        return [name for name, count in Counter(name for name, _ in self.pairs).items() if count > 1]
+
+
 @attrs.define
 class Request:
     method: str
     path: str
-    query: Mapping[str, str]  # the first value of each name
+    query: Query
     headers: dict[bytes, bytes]  # by lower-case name
     peer: Peer
     tls: Tls | None
@@ -33,17 +44,17 @@ class Request:
         return None if value is None else value.decode("latin-1").strip()
 
 
-def _split_target(target: bytes) -> tuple[str, Mapping[str, str]]:
+def _split_target(target: bytes) -> tuple[str, Query]:
     path, _, query = target.decode("latin-1").partition("?")
     if not path.startswith("/") and "://" in path:
         path = "/" + path.split("://", 1)[1].partition("/")[2]
-    return unquote(path), dict(reversed(parse_qsl(query, keep_blank_values=True)))
+    return unquote(path), Query(query)
 
 
 _recall_target = lru_cache(maxsize=1024)(_split_target)
 
 
-def split_target(target: bytes) -> tuple[str, Mapping[str, str]]:
+def split_target(target: bytes) -> tuple[str, Query]:
     return _recall_target(target) if len(target) < 256 else _split_target(target)
 
 
@@ -52,7 +63,7 @@ class Response:
     body: bytes = b""
     content_type: str = TEXT
     status: int = 200
-    headers: str = ""  # further lines, each ending in CRLF; never made of a client's text
+    headers: str = ""  # further lines, each ending in CRLF; a client's text must be quoted
     commit: Commit | None = None  # it may be sent only once this has succeeded
 
     def encode(self, request: Request | None) -> bytes:

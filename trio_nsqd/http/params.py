@@ -1,6 +1,6 @@
 """Query parameters, with nsqd's error for each mistake."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from trio_nsqd.broker.channel import Channel
@@ -10,6 +10,20 @@ from trio_nsqd.node import Node
 from trio_nsqd.protocol import names
 
 T = TypeVar("T")
+
+_EMPTY_BODIES = b"", b"{}", b"null"  # what JSON libraries send when given nothing
+
+
+def refuse_unused(request: Request, parameters: Sequence[str], takes_body: bool) -> None:
+    """To ignore a part of a request could widen it, as from one message to all."""
+    takes = f"{request.method} {request.path[:80]} takes {', '.join(parameters) or 'no parameters'}"
+    for name in request.query:
+        if name not in parameters:
+            raise HttpError(400, "UNEXPECTED_ARG", f"unknown parameter {name[:80]!r}: {takes}")
+    for name in request.query.repeated():
+        raise HttpError(400, "REPEATED_ARG", f"{name} is given more than once")
+    if not takes_body and request.body.strip() not in _EMPTY_BODIES:
+        raise HttpError(400, "UNEXPECTED_BODY", f"the body would be ignored: {takes}, in the query")
 
 
 def required(request: Request, name: str) -> str:
@@ -23,6 +37,10 @@ def parsed(name: str, text: str, parse: Callable[[str], T]) -> T:
         return parse(text)
     except ValueError as error:
         raise HttpError(400, f"INVALID_ARG_{name.upper()}", f"invalid {name} {text[:80]!r}: {error}") from None
+
+
+def optional(request: Request, name: str, parse: Callable[[str], T]) -> T | None:
+    return parsed(name, request.query[name], parse) if name in request.query else None
 
 
 def switch(request: Request, name: str, default: bool) -> bool:

@@ -75,7 +75,8 @@ def _stage(node: Node, request: Request, name: str, bodies: list[Bytes], size: i
     if (defer := request.query.get("defer")) is not None and (
         not _MILLISECONDS.fullmatch(defer) or (delay := int(defer) / 1000) > node.options.longest_defer
     ):
-        raise HttpError(400, "INVALID_DEFER")
+        longest = round(node.options.longest_defer * 1000)
+        raise HttpError(400, "INVALID_DEFER", f"defer takes 0 to {longest} ms; --max-defer-timeout sets the limit")
     try:
         return Response(b"OK", commit=node.broker.publish(name, bodies, size, delay))
     except Refused as refusal:

@@ -1,53 +1,77 @@
 """The API, as one table."""
 
+import posixpath
 from collections.abc import Awaitable, Callable
+from urllib.parse import quote, urlencode
 
-from trio_nsqd.http import admin, config, guard, publish, status
+import attrs
+
+from trio_nsqd.broker.settings import ChannelSettings, TopicSettings
+from trio_nsqd.http import admin, config, guard, params, publish, status
 from trio_nsqd.http.guard import Access
 from trio_nsqd.http.messages import HttpError, Request, Response, json_response
 from trio_nsqd.logs import logger
 from trio_nsqd.node import Node
 
-Handler = Callable[[Node, Request], Awaitable[Response | None]]
+
+@attrs.frozen
+class Route:
+    """A route that lists its `parameters` refuses any other, and refuses a body unless it `takes_body`.
+
+    The rest ignore what they do not know, as nsqd does: they destroy nothing, and monitors add parameters.
+    """
+
+    access: Access
+    handler: Callable[[Node, Request], Awaitable[Response | None]]
+    parameters: tuple[str, ...] | None = None
+    takes_body: bool = False
+
 
 OPEN, PUBLISH, CHANGE, BODIES = Access
-_LOGGED = ("topic", "channel", "to", "id")
+TOPIC, CHANNEL, PAGE = ("topic",), ("topic", "channel"), ("limit", "after")
+_LONGEST_REDIRECT = 2048
 
-ROUTES: dict[tuple[str, str], tuple[Access, Handler]] = {
-    ("GET", "/ping"): (OPEN, status.ping),
-    ("GET", "/info"): (OPEN, status.info),
-    ("GET", "/stats"): (OPEN, status.stats),
-    ("GET", "/metrics"): (OPEN, status.metrics),
-    ("POST", "/pub"): (PUBLISH, publish.pub),
-    ("POST", "/mpub"): (PUBLISH, publish.mpub),
-    ("POST", "/topic/create"): (CHANGE, admin.create_topic),
-    ("POST", "/topic/delete"): (CHANGE, admin.delete_topic),
-    ("POST", "/topic/empty"): (CHANGE, admin.empty_topic),
-    ("POST", "/topic/pause"): (CHANGE, admin.pause),
-    ("POST", "/topic/unpause"): (CHANGE, admin.unpause),
-    ("GET", "/topic/config"): (OPEN, admin.show_settings),
-    ("POST", "/topic/config"): (CHANGE, admin.configure),
-    ("GET", "/topic/peek"): (BODIES, status.peek_topic),
-    ("POST", "/channel/create"): (CHANGE, admin.create_channel),
-    ("POST", "/channel/delete"): (CHANGE, admin.delete_channel),
-    ("POST", "/channel/empty"): (CHANGE, admin.empty_channel),
-    ("POST", "/channel/pause"): (CHANGE, admin.pause),
-    ("POST", "/channel/unpause"): (CHANGE, admin.unpause),
-    ("GET", "/channel/config"): (OPEN, admin.show_settings),
-    ("POST", "/channel/config"): (CHANGE, admin.configure),
-    ("GET", "/channel/peek"): (BODIES, status.peek_channel),
-    ("POST", "/channel/seek"): (CHANGE, admin.seek_channel),
-    ("POST", "/channel/dead/requeue"): (CHANGE, admin.requeue_dead),
-    ("POST", "/channel/dead/empty"): (CHANGE, admin.empty_dead),
-    ("GET", config.PREFIX): (OPEN, config.get_option),
-    ("PUT", config.PREFIX): (CHANGE, config.put_option),
-    **{("GET", path): (OPEN, status.dashboard) for path in status.DASHBOARD},
+ROUTES: dict[tuple[str, str], Route] = {
+    ("GET", "/ping"): Route(OPEN, status.ping),
+    ("GET", "/ready"): Route(OPEN, status.ready),
+    ("GET", "/info"): Route(OPEN, status.info),
+    ("GET", "/stats"): Route(OPEN, status.stats),
+    ("GET", "/metrics"): Route(OPEN, status.metrics),
+    ("POST", "/pub"): Route(PUBLISH, publish.pub),
+    ("POST", "/mpub"): Route(PUBLISH, publish.mpub),
+    ("POST", "/topic/create"): Route(CHANGE, admin.create_topic, TOPIC),
+    ("POST", "/topic/delete"): Route(CHANGE, admin.delete_topic, TOPIC),
+    ("POST", "/topic/empty"): Route(CHANGE, admin.empty_topic, TOPIC),
+    ("POST", "/topic/pause"): Route(CHANGE, admin.pause, TOPIC),
+    ("POST", "/topic/unpause"): Route(CHANGE, admin.unpause, TOPIC),
+    ("GET", "/topic/config"): Route(OPEN, admin.show_settings, TOPIC),
+    ("POST", "/topic/config"): Route(CHANGE, admin.configure, (*TOPIC, *attrs.fields_dict(TopicSettings))),
+    ("GET", "/topic/peek"): Route(BODIES, status.peek_topic, (*TOPIC, *PAGE)),
+    ("POST", "/channel/create"): Route(CHANGE, admin.create_channel, CHANNEL),
+    ("POST", "/channel/delete"): Route(CHANGE, admin.delete_channel, CHANNEL),
+    ("POST", "/channel/empty"): Route(CHANGE, admin.empty_channel, CHANNEL),
+    ("POST", "/channel/pause"): Route(CHANGE, admin.pause, CHANNEL),
+    ("POST", "/channel/unpause"): Route(CHANGE, admin.unpause, CHANNEL),
+    ("GET", "/channel/config"): Route(OPEN, admin.show_settings, CHANNEL),
+    ("POST", "/channel/config"): Route(CHANGE, admin.configure, (*CHANNEL, *attrs.fields_dict(ChannelSettings))),
+    ("GET", "/channel/peek"): Route(BODIES, status.peek_channel, (*CHANNEL, "state", *PAGE)),
+    ("POST", "/channel/seek"): Route(CHANGE, admin.seek_channel, (*CHANNEL, "to", "skip", "dry_run")),
+    ("POST", "/channel/dead/requeue"): Route(CHANGE, admin.requeue_dead, (*CHANNEL, "id")),
+    ("POST", "/channel/dead/empty"): Route(CHANGE, admin.empty_dead, (*CHANNEL, "id")),
+    ("GET", config.PREFIX): Route(OPEN, config.get_option),
+    ("PUT", config.PREFIX): Route(CHANGE, config.put_option, (), takes_body=True),
+    **{("GET", path): Route(OPEN, status.dashboard) for path in status.DASHBOARD},
 }
 
 
-def _route(request: Request) -> tuple[Access, Handler]:
+def _table_path(path: str) -> str:
+    return config.PREFIX if path.startswith(config.PREFIX) else path
+
+
+def _route(request: Request) -> Route:
     """For paths that are not in the table as they stand."""
-    path = config.PREFIX if request.path.startswith(config.PREFIX) else request.path
+    _redirect_if_unclean(request)
+    path = _table_path(request.path)
     if found := ROUTES.get((request.method, path)):
         return found
     if allowed := [method for method, known in ROUTES if known == path]:
@@ -55,16 +79,28 @@ def _route(request: Request) -> tuple[Access, Handler]:
     raise HttpError(404, "NOT_FOUND")
 
 
+def _redirect_if_unclean(request: Request) -> None:
+    """As nsqd does for `//stats`, `/stats/` and `/STATS`. To serve those in place would get round a proxy's rules."""
+    clean = posixpath.normpath("/" + request.path.lstrip("/")).lower()
+    if clean != request.path and (request.method, _table_path(clean)) in ROUTES:
+        location = f"{quote(clean)}?{urlencode(request.query.pairs)}".removesuffix("?")
+        if len(location) <= _LONGEST_REDIRECT:
+            raise HttpError(301 if request.method == "GET" else 307, "MOVED", headers=f"Location: {location}\r\n")
+
+
 async def respond(node: Node, request: Request) -> Response:
     if node.tls and not request.tls and node.options.http_needs_tls:
         return json_response({"message": "TLS_REQUIRED", "https_port": node.ports.get("https", 0)}, 403)
     try:
-        access, handler = ROUTES.get((request.method, request.path)) or _route(request)
+        route = ROUTES.get((request.method, request.path)) or _route(request)
+        access, handler = route.access, route.handler
         if access is not OPEN:
             guard.check(node, request, access)
+        if route.parameters is not None:
+            params.refuse_unused(request, route.parameters, route.takes_body)
         response = await handler(node, request) or Response()
         if access is CHANGE:
-            about = "".join(f" {name}={value[:80]}" for name, value in request.query.items() if name in _LOGGED)
+            about = "".join(f" {name}={value[:80]}" for name, value in request.query.pairs)
             logger.info("client %s: %s %s%s", request.peer, request.method, request.path, about)
             if handler is not config.put_option:
                 await node.broker.save()

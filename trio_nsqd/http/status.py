@@ -1,5 +1,6 @@
 """Requests that only look."""
 
+import re
 from functools import cache
 from importlib.resources import files
 
@@ -30,6 +31,12 @@ async def ping(node: Node, _: Request) -> Response:
     return Response(health.encode(), status=200 if health == "OK" else 500)
 
 
+async def ready(node: Node, _: Request) -> Response:
+    """For a load balancer: it fails while every publish would."""
+    health = "NOK - draining" if node.broker.draining else node.health
+    return Response(health.encode(), status=200 if health == "OK" else 503)
+
+
 async def info(node: Node, _: Request) -> Response:
     options, draining = node.options, node.broker.draining
     fields = {
@@ -49,7 +56,10 @@ async def info(node: Node, _: Request) -> Response:
         "ack": options.ack,
         "draining": draining,
     }
-    return json_response(fields | {"unfinished_count": node.broker.unfinished().total()} if draining else fields)
+    if draining:
+        dead = node.broker.dead_letters()
+        fields |= {"unfinished_count": node.broker.unfinished().total(), "dead_count": dead.total(), "dead": dead}
+    return json_response(fields)
 
 
 async def stats(node: Node, request: Request) -> Response:
@@ -68,22 +78,31 @@ async def metrics(node: Node, _: Request) -> Response:
     return Response(prometheus.render(node.statistics(clients=False)), prometheus.CONTENT_TYPE)
 
 
-def _limit(request: Request) -> int:
-    return min(params.parsed("limit", request.query.get("limit", "10"), values.integer(1)), peek.MOST_MESSAGES)
+def _position(cursor: str) -> int:
+    if not (match := re.fullmatch(r"at-([0-9a-f]{1,16})", cursor)):
+        raise ValueError("expected the value of next in an earlier reply")
+    return int(match[1], 16)
 
 
-def _messages(messages: list[peek.Message]) -> Response:
-    return json_response({"messages": messages}, headers="Cache-Control: no-store\r\n")
+def _page_wanted(request: Request) -> tuple[int, int]:
+    """The position to start from, and how many messages."""
+    limit = params.optional(request, "limit", values.integer(1)) or 10
+    return params.optional(request, "after", _position) or 0, min(limit, peek.MOST_MESSAGES)
+
+
+def _page_response(page: peek.Page) -> Response:
+    cursor = None if page.resume is None else f"at-{page.resume:x}"
+    return json_response({"messages": page.messages, "next": cursor}, headers="Cache-Control: no-store\r\n")
 
 
 async def peek_topic(node: Node, request: Request) -> Response:
-    return _messages(await peek.peek_topic(params.topic(node, request), _limit(request)))
+    return _page_response(await peek.peek_topic(params.topic(node, request), *_page_wanted(request)))
 
 
 async def peek_channel(node: Node, request: Request) -> Response:
     channel = params.channel(node, request)
-    state = params.parsed("state", request.query.get("state", "ready"), values.choice(*peek.STATES))
-    return _messages(await peek.peek_channel(channel, state, _limit(request)))
+    state = params.optional(request, "state", values.choice(*peek.STATES)) or "ready"
+    return _page_response(await peek.peek_channel(channel, state, *_page_wanted(request)))
 
 
 @cache

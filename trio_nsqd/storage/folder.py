@@ -52,6 +52,8 @@ class Folder(Disk):
     def __init__(self, path: Path) -> None:
         self.path = path
         self._folder = _Descriptor(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+        status = os.fstat(self._folder.number)
+        self._owner = (status.st_uid, status.st_gid) if os.geteuid() == 0 and status.st_uid != 0 else None
         self._capacity = pool_size() // 2  # the other half is for files dropped while in use
         self._open: OrderedDict[str, _Descriptor] = OrderedDict()
         self._lock = threading.Lock()
@@ -93,6 +95,12 @@ class Folder(Disk):
 
     def create(self, name: str) -> None:
         self._file(name, os.O_CREAT | os.O_TRUNC)
+        self._give_to_owner(name)
+
+    def _give_to_owner(self, name: str) -> None:
+        """What root makes in a service's folder, as in a repair, must be the service's to open."""
+        if self._owner:
+            os.chown(name, *self._owner, dir_fd=self._folder.number, follow_symlinks=False)
 
     def write(self, name: str, offset: int, chunks: Sequence[Bytes]) -> None:
         file, left = self._file(name), sum(map(len, chunks))
@@ -137,7 +145,8 @@ class Folder(Disk):
 
     def connect(self, name: str) -> sqlite3.Connection:
         os.close(os.open(self.path / name, os.O_CREAT | os.O_RDWR, 0o600))  # SQLite would let others read
-        return sqlite3.connect(self.path / name, isolation_level=None, check_same_thread=False)
+        self._give_to_owner(name)  # SQLite gives its journal the same owner
+        return sqlite3.connect(self.path / name, timeout=1, isolation_level=None, check_same_thread=False)
 
 
 @contextmanager

@@ -57,8 +57,9 @@ class Export:
         self.tally["settings"] += bool(row.settings)
         attempts = {}
         for entry in held:
-            attempts[entries.position_of(entry)] = entries.attempts_of(entry)
             state = entry & entries.STATE
+            # With a dead letter's attempts, go-nsq and pynsq would discard it unread.
+            attempts[entries.position_of(entry)] = 0 if state == entries.DEAD else entries.attempts_of(entry)
             self.tally["dead"] += state == entries.DEAD
             self.tally["delayed"] += state == entries.DEFERRED and entries.time_of(entry) > self._now
         for start, end in [*_spans(sorted(attempts)), *(span for lane in row.backlog for span in lane.spans)]:

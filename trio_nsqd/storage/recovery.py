@@ -6,6 +6,7 @@ from collections import defaultdict
 import attrs
 
 from trio_nsqd.logs import logger
+from trio_nsqd.options import StartupError
 from trio_nsqd.storage import database, rows
 from trio_nsqd.storage.database import DamagedState, Database, UnusableState
 from trio_nsqd.storage.disk import Disk
@@ -15,6 +16,18 @@ from trio_nsqd.storage.rows import LogRow, NodeRow, SavedTopic, SpansRow
 from trio_nsqd.storage.run import lane_of
 from trio_nsqd.storage.segment import Segment
 from trio_nsqd.storage.tail import Torn, read_tail
+
+# These say nothing against the file, so a repair must not replace it.
+_NOT_DAMAGE = (
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_LOCKED,
+    sqlite3.SQLITE_PROTOCOL,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_PERM,
+    sqlite3.SQLITE_READONLY,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+)
 
 Segments = defaultdict[tuple[int, int], list[Segment]]  # by topic and lane, in order
 
@@ -98,6 +111,8 @@ def recover(disk: Disk) -> Recovered:
     except (sqlite3.Error, DamagedState, UnicodeError) as error:
         if state:
             state.close()
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _NOT_DAMAGE:
+            raise StartupError(f"cannot open the state database {database.NAME}: {error}") from None
         raise UnusableState(f"is damaged ({error})") from None
 
     torn = [
