@@ -2,19 +2,20 @@
 
 import random
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Literal, NamedTuple
 from urllib.parse import urlencode
 
 import attrs
 import trio
 
+from trio_nsqd.integrations import patterns
 from trio_nsqd.integrations.web import Web, WebError, redact
 from trio_nsqd.logs import logger
 from trio_nsqd.options import Options
 
 _MOST_CACHED = 1024
 _LONGEST_TTL = 10**9
+_REFUSALS = 401, 403  # any other status, such as 404 or 429, is about the server and not the secret
 
 
 class AuthError(Exception):
@@ -51,17 +52,11 @@ class _Answer:
     authorizations: list[_Authorization] = attrs.Factory(list)
 
 
-@lru_cache(maxsize=1024)
 def _searcher(pattern: str) -> Callable[[str], object]:
-    import re2  # Go's dialect, and linear time
-
-    options = re2.Options()
-    options.log_errors = False
     try:
-        search: Callable[[str], object] = re2.compile(pattern, options).search
-    except re2.error:
-        raise WebError(f"its pattern {pattern!r} is not valid") from None
-    return search
+        return patterns.searcher(pattern)
+    except ValueError as error:
+        raise WebError(f"its pattern {pattern[:200]!r} is not valid: {error}") from None
 
 
 class Grant:
@@ -83,10 +78,14 @@ class Grant:
             if len(self._verdicts) > _MOST_CACHED:
                 self._verdicts.clear()
             action = "subscribe" if channel else "publish"
-            verdict = self._verdicts[topic, channel] = any(
-                action in permissions and in_topic(topic) and any(match(channel) for match in channels)
-                for permissions, in_topic, channels in self.rules
-            )
+            try:
+                verdict = self._verdicts[topic, channel] = any(
+                    action in permissions and in_topic(topic) and any(match(channel) for match in channels)
+                    for permissions, in_topic, channels in self.rules
+                )
+            except TimeoutError:
+                logger.warning("%r may not %s to %s: its patterns take too long to match", self.identity, action, topic)
+                return False
         return verdict
 
 
@@ -134,7 +133,7 @@ class Authority:
             try:
                 return Grant(await self._web.ask(url, _Answer, query=query, post=post))
             except WebError as error:
-                denied |= 400 <= error.status < 500
+                denied |= error.status in _REFUSALS
                 client = credentials.remote_ip or "a local client"
                 logger.warning("auth server %s did not vouch for %s: %s", redact(url), client, error)
         raise AuthError(denied)

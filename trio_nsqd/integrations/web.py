@@ -23,6 +23,7 @@ T = TypeVar("T")
 MOST_CONNECTIONS = 32  # to one server
 _SUSPICION = 30.0
 _LARGEST_REPLY = 4 << 20
+_MOST_REQUESTS = 10  # in a chain of redirects, as in Go
 
 
 class WebError(Exception):
@@ -99,15 +100,8 @@ class Web:
     async def _ask(self, url: str, kind: type[T], post: object) -> T:
         import httpx
 
-        headers = {"Accept": "application/vnd.nsq; version=1.0", "User-Agent": f"trio-nsqd/{VERSION}"}
-        timeouts = {"timeout": {"connect": self._options.http_client_connect_timeout}}
         try:
-            target = httpx.URL(url)
-            if target.userinfo:
-                credentials = base64.b64encode(f"{target.username}:{target.password}".encode())
-                headers["Authorization"] = f"Basic {credentials.decode()}"
-            request = httpx.Request("POST" if post else "GET", target, headers=headers, json=post, extensions=timeouts)
-            return decode_like_go(await self._fetch(request), kind)
+            return decode_like_go(await self._follow(httpx.URL(url), post), kind)
         except httpx.ConnectTimeout:
             raise trio.TooSlowError from None
         except msgspec.MsgspecError as error:
@@ -119,7 +113,30 @@ class Web:
         except Exception as error:  # an odd address from a peer raises more than httpx's own errors
             raise WebError(type(error).__name__) from None
 
-    async def _fetch(self, request: "httpx.Request") -> bytes:
+    async def _follow(self, url: "httpx.URL", post: object) -> bytes:
+        """The body at the end of any redirects."""
+        for _ in range(_MOST_REQUESTS):
+            response, body = await self._fetch(url, post)
+            if response.status_code == 200:
+                return body
+            if not response.has_redirect_location:
+                raise WebError(f"it answered with status {response.status_code}", response.status_code)
+            secure, url = url.scheme == "https", url.join(response.headers["Location"])
+            if secure and url.scheme != "https":
+                raise WebError("it redirected from HTTPS to an address without it")
+            if response.status_code not in (307, 308):  # the others ask for a GET
+                post = None
+        raise WebError("it redirected too many times")
+
+    async def _fetch(self, url: "httpx.URL", post: object) -> tuple["httpx.Response", bytes]:
+        import httpx
+
+        headers = {"Accept": "application/vnd.nsq; version=1.0", "User-Agent": f"trio-nsqd/{VERSION}"}
+        if url.userinfo:
+            credentials = base64.b64encode(f"{url.username}:{url.password}".encode())
+            headers["Authorization"] = f"Basic {credentials.decode()}"
+        timeouts = {"timeout": {"connect": self._options.http_client_connect_timeout}}
+        request = httpx.Request("POST" if post else "GET", url, headers=headers, json=post, extensions=timeouts)
         response = await self.open().handle_async_request(request)
         try:
             body = bytearray()
@@ -127,8 +144,6 @@ class Web:
                 body += chunk
                 if len(body) > _LARGEST_REPLY:
                     raise WebError("its answer is too large")
-            if response.status_code != 200:
-                raise WebError(f"it answered with status {response.status_code}", response.status_code)
-            return bytes(body)
+            return response, bytes(body)
         finally:
             await response.aclose()
