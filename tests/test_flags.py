@@ -18,6 +18,7 @@ from .process import nsq_program, run
         ("-snappy=0", "snappy", False),
         ("--snappy=F --snappy", "snappy", True),
         ("-msg-timeout 1h1m0.5s", "msg_timeout", 3660.5),
+        ("--retain=7d12h", "retain", 7.5 * 86400),
         ("--sync-timeout=250µs", "sync_timeout", 0.00025),
         ("--max-rdy-count 0x10", "max_rdy_count", 16),
         ("--max-rdy-count=1 --max-rdy-count=010", "max_rdy_count", 8),
@@ -88,6 +89,9 @@ def test_a_flag_beats_a_variable_beats_the_file(tmp_path, monkeypatch, encoding,
     ("content", "error", "named"),
     [
         (b"snapy = true", UsageError, "unknown key snapy"),
+        (b"tls-required = true", UsageError, "did you mean tls_required?"),
+        (b"auth-http-address = ['a:1']", UsageError, "did you mean auth_http_addresses?"),
+        (b"auth-http-addresses = ['a:1']", UsageError, "did you mean auth_http_addresses?"),
         (b"node_id = 1", UsageError, "did you mean id?"),
         (b"msg_timeout = 1.5", UsageError, "for msg_timeout in"),
         (b"data_path = 5", UsageError, "for data_path in"),
@@ -127,7 +131,8 @@ def test_options_survive_being_copied():
 
 def test_exit_statuses_and_help():
     assert run("-bogus")[::2] == (2, "trio-nsqd: unknown flag --bogus\n")
-    assert run("-version")[1].startswith(b"trio-nsqd v")
+    version = rb"nsqd v1\.3\.0-[a-z]+ \(built w/[a-z0-9.]+\): trio-nsqd v[0-9.]+\n"
+    assert re.fullmatch(version, run("-version")[1])
     status, text, _ = run("-h")
     assert status == 0 and all(f"--{flag.name} ".encode() in text for flag in FLAGS.values())
 

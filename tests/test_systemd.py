@@ -40,20 +40,36 @@ def test_notifications_from_import_to_stop(tmp_path, tmp_path_factory):
             daemon.kill()
 
 
-def test_socket_activation(tmp_path):
+@pytest.fixture
+def activated(tmp_path):
+    """A daemon that its first client will start, and its TCP and HTTP addresses."""
     probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
     tcp, http = (f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes)
     for probe in probes:
         probe.close()
     activate = [program("systemd-socket-activate"), "-l", http, "-l", tcp, "--fdname=http:tcp"]
-    daemon = Process(tmp_path, command=activate + COMMAND, listen=()).launch()
+    daemon = Process(tmp_path, ["--sigterm=drain"], command=activate + COMMAND, listen=()).launch()
     try:
         eventually(lambda: daemon.log.count("Listening on") == 2)
-        assert Client(tcp).ask(wire.pub("t", b"queued while it started")) == "OK"
-        assert f'"tcp_port":{tcp.split(":")[1]}' in request(http, "GET /info")[1].decode()
-        assert daemon.stop() == 0
+        yield daemon, tcp, http
     finally:
         daemon.kill()
+
+
+def test_socket_activation(activated):
+    daemon, tcp, http = activated
+    assert Client(tcp).ask(wire.pub("t", b"queued while it started")) == "OK"
+    assert f'"tcp_port":{tcp.split(":")[1]}' in request(http, "GET /info")[1].decode()
+    assert request(http, "POST /topic/delete?topic=t")[0] == 200
+    assert daemon.stop() == 0
+
+
+def test_a_drained_node_does_not_exit_only_for_its_sockets_to_start_it_again(activated):
+    daemon, _, http = activated
+    assert request(http, "PUT /config/drain")[0] < 300
+    eventually(lambda: "socket units are stopped" in daemon.log)
+    assert request(http, "POST /pub?topic=t", b"x")[0] == 503
+    assert daemon.stop() == 0
 
 
 def write_unit(folder, *arguments):
@@ -87,7 +103,29 @@ def test_it_warns_of_paths_that_the_sandbox_cannot_read(tmp_path):
 def test_a_unit_has_only_what_was_asked_for():
     assert b"/srv" not in run("systemd", env=os.environ | {"TRIO_NSQD_DATA_PATH": "/srv"})[1]
     assert run("systemd", "--template", "--", "--data-path=/srv")[0] == 2
-    assert b"ListenStream=127.0.0.1:1\n" in run("systemd", "--socket=tcp", "--", "--tcp-address=localhost:1")[1]
+    assert run("systemd", "--socket=http", "--", "--http-address=")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "lines"),
+    [
+        ("-- --http-address=localhost:1", "127.0.0.1:1\nFileDescriptorName"),
+        ("-- --http-address=[::1]:1", "[::1]:1\nFileDescriptorName"),
+        ("-- --http-address=0.0.0.0:1", "1\nBindIPv6Only=both"),
+        ("--template -- --broadcast-address=node1", "%i51\nBindIPv6Only=both"),
+        ("-- --http-address=/run/nsq/100%", "/run/nsq/100%%\nSocketMode=0660"),
+    ],
+)
+def test_a_socket_unit_listens_as_the_daemon_would(arguments, lines):
+    assert f"\nListenStream={lines}" in run("systemd", "--socket=http", *arguments.split())[1].decode()
+
+
+def test_a_folder_under_run_is_made_again_after_a_reboot(tmp_path):
+    unit = write_unit(tmp_path, "--", "--http-address=/run/nsq/http", "--data-path=/srv/nsq")
+    verdict = subprocess.run([program("systemd-analyze"), "verify", "--recursive-errors=no", unit], capture_output=True)
+    assert (verdict.returncode, verdict.stderr) == (0, b"")
+    assert re.findall(r"ExecStartPre=\+.* install -d -o trio-nsqd .* (\S+)", unit.read_text()) == ["/run/nsq"]
+    assert "a reboot empties /run/queue" in run("systemd", "--", "--data-path=/run/queue")[2]
 
 
 @pytest.mark.parametrize(

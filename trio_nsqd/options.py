@@ -31,6 +31,7 @@ class Kind:
     parse: Callable[[object], object]
     bare: bool = False  # the flag alone means true
     repeats: bool = False
+    ceiling: int = 0  # nsqd takes larger values, so the command lowers them to this rather than fail to start
 
 
 @attrs.frozen
@@ -47,6 +48,10 @@ def _choice(*choices: str) -> Kind:
 
 def _list(metavar: str, parse: Callable[[object], object]) -> Kind:
     return Kind(metavar, values.many(parse), repeats=True)
+
+
+def _size_up_to(ceiling: int) -> Kind:
+    return Kind("BYTES", values.size(1, ceiling), ceiling=ceiling)
 
 
 def _tls_required(value: object) -> str:
@@ -70,7 +75,7 @@ SWITCH = Kind("true|false", values.boolean, bare=True)
 COUNT = Kind("N", values.integer())
 PORT = Kind("PORT", values.integer(0, 65535))
 SIZE = Kind("BYTES", values.size())
-MESSAGE_SIZE = Kind("BYTES", values.size(1, 1 << 28))
+MESSAGE_SIZE = _size_up_to(1 << 28)
 DURATION = Kind("DURATION", values.duration)
 PERIOD = Kind("DURATION", values.positive_duration)
 LISTENER = Kind("ADDRESS", values.listen_address)
@@ -129,7 +134,7 @@ class Options:
         "With --ack=write, start a sync after this many messages to a topic.")] = 2500
     sync_timeout: Annotated[float, Flag(DURATION,
         "With --ack=write, start a sync at most this long after a write.")] = 2.0
-    max_bytes_per_file: Annotated[int, Flag(Kind("BYTES", values.size(1, 1 << 38)),
+    max_bytes_per_file: Annotated[int, Flag(_size_up_to(1 << 38),
         "Size by which a topic's log moves on to a new file. A short backlog has shorter files.")] = 100 << 20
     min_free_disk: Annotated[int, Flag(SIZE,
         "Refuse publishes that would leave less disk free than this.")] = 32 << 20

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
-_TERM = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ns|[uµμ]s|ms|s|m|h)")
+_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+_TERM = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ns|[uµμ]s|ms|s|m|h|d)")
 _LONGEST = 2**63 / 1e9  # what Go's Duration holds
 _BYTES = {"kb": 1 << 10, "mb": 1 << 20, "gb": 1 << 30, "tb": 1 << 40}
 
@@ -31,7 +31,7 @@ def boolean(value: object) -> bool:
 def integer(low: int = 0, high: int = 2**63 - 1) -> Callable[[object], int]:
     def parse(value: object) -> int:
         try:
-            number = int(re.sub(r"^0(?=[0-9])", "0o", str(value)), 0)
+            number = int(str(value), 10 if str(value).isdecimal() else 0)  # zeros may lead, and so may 0x
         except ValueError:
             raise ValueError("expected a whole number") from None
         if not low <= number <= high:
@@ -53,13 +53,13 @@ def size(low: int = 0, high: int = 2**63 - 1) -> Callable[[object], int]:
 
 
 def duration(value: object) -> float:
-    """Seconds, from a number of them or from text such as `1m30s`."""
+    """Seconds, from a number of them or from text such as `1m30s`. Go lacks the unit `d`, for 24 hours."""
     if isinstance(value, int | float) and not isinstance(value, bool):
         seconds = float(value)
     elif value == "0" or (isinstance(value, str) and value and not _TERM.sub("", value.removeprefix("+"))):
         seconds = math.fsum(float(number) * _UNITS[unit] for number, unit in _TERM.findall(str(value)))
     else:
-        raise ValueError("expected a duration such as 250ms, 1m30s or 2h")
+        raise ValueError("expected a duration such as 250ms, 1m30s, 2h or 7d")
     if not 0 <= seconds < _LONGEST:
         raise ValueError("expected a duration from 0 to 292 years")
     return round(seconds, 9)

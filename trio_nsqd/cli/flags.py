@@ -2,28 +2,45 @@
 
 import difflib
 import os
+import re
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from inspect import Parameter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple, get_args
 
 import attrs
 import typer
 
 from trio_nsqd import values
+from trio_nsqd.logs import logger
 from trio_nsqd.options import DURATION, FLAGS, PERIOD, Flag, OptionError, Options, StartupError
 
 _BY_NAME = {flag.name: name for name, flag in FLAGS.items()}
 _BY_KEY = {flag.key: name for name, flag in FLAGS.items()}
+_WHOLE_NUMBERS = {field.name for field in attrs.fields(Options) if get_args(field.type)[0] is int}
+
+_PREFIX = "TRIO_NSQD_"
+_OTHER_VARIABLES = "config", "nsqd_tcp_address", "nsqd_http_address", "auth_secret"  # the last three are the tools'
+_NEARLY = 0.8  # difflib's ratio. Kubernetes sets TRIO_NSQD_SERVICE_HOST and the like, which must stay below it
+
+Warn = Callable[[str], None]
 
 
 class UsageError(Exception):
     """Exits with status 2."""
 
 
+class _Given(NamedTuple):
+    """An option's value, and the flag, variable or key that set it."""
+
+    source: str
+    value: object
+
+
 def variable(name: str) -> str:
-    return "TRIO_NSQD_" + name.upper().replace("-", "_")
+    return _PREFIX + name.upper().replace("-", "_")
 
 
 def _unknown(what: str, name: str, known: Iterable[str], dashes: str = "") -> UsageError:
@@ -82,12 +99,15 @@ def parameters() -> list[Parameter]:
 
 def _from_config(flag: Flag, value: object) -> object:
     """In nsqd's config, a duration without a unit is milliseconds."""
-    return f"{value}ms" if flag.kind in (DURATION, PERIOD) and str(value).isdecimal() else value
+    if flag.kind not in (DURATION, PERIOD):
+        return value
+    # As text, a fraction is refused for lack of a unit, and not taken for seconds.
+    return f"{value}ms" if str(value).isdecimal() else str(value)
 
 
-def _read_config(path: str) -> dict[str, tuple[str, object]]:
+def _read_toml(path: str) -> dict[str, object]:
     try:
-        table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except UnicodeError:
         raise StartupError(f"cannot read --config {path}: it is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:
@@ -95,39 +115,82 @@ def _read_config(path: str) -> dict[str, tuple[str, object]]:
     except tomllib.TOMLDecodeError as error:
         hint = 'lines look like key = "text", key = 5 or key = true, with plain spaces and quotes'
         raise StartupError(f"--config {path} is not valid TOML: {error}; {hint}") from None
+
+
+def _read_config(path: str, warn: Warn) -> dict[str, _Given]:
     given = {}
-    for key, value in table.items():
-        if key not in _BY_KEY:
-            if name := _BY_NAME.get(key.lower().replace("_", "-")) or _BY_KEY.get(key.lower()):
-                raise UsageError(f"{path}: unknown key {key}; did you mean {FLAGS[name].key}?")
+    for key, value in _read_toml(path).items():
+        if name := _BY_KEY.get(key):
+            given[name] = _Given(f"{key} in {path}", _from_config(FLAGS[name], value))
+            continue
+        name = _BY_NAME.get(key.lower().replace("_", "-")) or _BY_KEY.get(key.lower().replace("-", "_"))
+        if not name:
             raise UsageError(f"{path}: {_unknown('key', key, _BY_KEY)}")
-        if isinstance(value, float) and FLAGS[_BY_KEY[key]].kind in (DURATION, PERIOD):
-            value = str(value)  # which is refused for lack of a unit, not taken for seconds
-        given[_BY_KEY[key]] = f"{key} in {path}", _from_config(FLAGS[_BY_KEY[key]], value)
+        # nsqd ignores a dashed key, and its own example once had one. But that must not leave a node unprotected.
+        if "-" not in key or name.startswith(("tls_", "auth_")):
+            raise UsageError(f"{path}: unknown key {key}; did you mean {FLAGS[name].key}?")
+        warn(f"{path}: ignoring the key {key}, as nsqd does; write {FLAGS[name].key}")
     return given
 
 
-def load(flags: Mapping[str, object], config: str | None, environ: Mapping[str, str] = os.environ) -> Options:
+def _read_variables(environ: Mapping[str, str], warn: Warn) -> dict[str, _Given]:
+    """A variable is named after an option's flag or after its config key."""
+    names = {spelling.replace("-", "_"): name for spelling, name in (_BY_NAME | _BY_KEY).items()}
+    known = [*names, *_OTHER_VARIABLES]
+    given: dict[str, _Given] = {}
+    for source in sorted(source for source in environ if source.upper().startswith(_PREFIX)):
+        spelling, value = source[len(_PREFIX) :].lower(), environ[source]
+        if spelling not in known or source != variable(spelling):
+            if guesses := difflib.get_close_matches(spelling, known, 1, _NEARLY):
+                raise UsageError(f"unknown variable {source}; did you mean {variable(guesses[0])}?")
+            warn(f"ignoring the variable {source}, which names no option")
+        elif name := names.get(spelling):
+            first = given.setdefault(name, _Given(source, value))
+            if first.value != value:
+                raise UsageError(f"{first.source} and {source} are one option, but differ; unset one")
+    return given
+
+
+def _read_flags(flags: Mapping[str, object], warn: Warn) -> dict[str, _Given]:
+    given = {}
+    for name, flag in FLAGS.items():
+        value = flags.get(name)
+        if name in _WHOLE_NUMBERS and isinstance(value, str) and re.fullmatch("0+[1-7][0-7]+", value):
+            warn(f"--{flag.name}={value} starts with 0, so as in nsqd it is octal: {int(value, 8)}")
+            value = int(value, 8)
+        if value not in (None, []):
+            given[name] = _Given(f"--{flag.name}", value)
+    return given
+
+
+def _within_ceiling(flag: Flag, given: _Given, warn: Warn) -> object:
+    with suppress(ValueError):  # Options will say what is wrong
+        if flag.kind.ceiling and values.size()(given.value) > flag.kind.ceiling:
+            warn(f"{given.source} is {given.value}, but the limit is {flag.kind.ceiling} bytes, so that applies")
+            return flag.kind.ceiling
+    return given.value
+
+
+def load(
+    flags: Mapping[str, object], config: str | None, warn: Warn, environ: Mapping[str, str] = os.environ
+) -> Options:
     """A flag beats a variable, which beats the config file. Raises UsageError or StartupError."""
     config = config or environ.get(variable("config"))
-    given = _read_config(config) if config else {}
-    for name, flag in FLAGS.items():
-        if variable(flag.name) in environ:
-            given[name] = variable(flag.name), environ[variable(flag.name)]
-        if flags.get(name) not in (None, []):
-            given[name] = f"--{flag.name}", flags[name]
-    settings: dict[str, Any] = {name: value for name, (_, value) in given.items()}
+    given = (_read_config(config, warn) if config else {}) | _read_variables(environ, warn) | _read_flags(flags, warn)
+    settings: dict[str, Any] = {name: _within_ceiling(FLAGS[name], given[name], warn) for name in given}
     try:
         return Options(**settings)
     except OptionError as error:
-        raise UsageError(f"invalid value {error.value!r} for {given[error.name][0]}: {error.reason}") from None
+        raise UsageError(f"invalid value {error.value!r} for {given[error.name].source}: {error.reason}") from None
 
 
-def load_arguments(arguments: Sequence[str], environ: Mapping[str, str] = os.environ) -> Options:
+def load_arguments(
+    arguments: Sequence[str], warn: Warn = logger.warning, environ: Mapping[str, str] = os.environ
+) -> Options:
     """The same, from a command line that typer has not seen."""
     flags: dict[str, Any] = {}
     for argument in normalise(arguments):
         flag, _, value = argument[2:].partition("=")
         name = _BY_NAME.get(flag, flag)
         flags[name] = [*flags.get(name, ()), value] if name in FLAGS and FLAGS[name].kind.repeats else value
-    return load(flags, flags.get("config"), environ)
+    return load(flags, flags.get("config"), warn, environ)

@@ -2,9 +2,12 @@
 
 import inspect
 import io
+import os
+import platform
 import sys
 from collections.abc import Callable
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -13,7 +16,7 @@ from trio_nsqd.cli.flags import UsageError
 from trio_nsqd.cli.target import ToolError
 from trio_nsqd.logs import printable
 from trio_nsqd.options import StartupError
-from trio_nsqd.version import NSQ_VERSION, VERSION
+from trio_nsqd.version import NSQ_RELEASE, VERSION
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -42,28 +45,46 @@ def root(
     --data-path is TRIO_NSQD_DATA_PATH. A flag beats a variable, which beats the file.
     """
     if version:
-        print(f"trio-nsqd v{VERSION} (nsqd v{NSQ_VERSION})")
+        # Clients' test harnesses match the start of this line against nsqd's.
+        print(f"nsqd v{NSQ_RELEASE}-compatible (built w/python{platform.python_version()}): trio-nsqd v{VERSION}")
     elif context.invoked_subcommand is None:
         from trio_nsqd.cli.serve import serve
 
-        raise typer.Exit(serve(lambda: flags.load(given, config)))
+        raise typer.Exit(serve(partial(flags.load, given, config)))
+
+
+def _run(arguments: list[str]) -> None:
+    if arguments and arguments[0] in COMMANDS:
+        app.callback()(lambda: None)
+    else:
+        arguments = flags.normalise(arguments)
+        *own, _ = inspect.signature(root).parameters.values()
+        root.__signature__ = inspect.Signature([*own, *flags.parameters()])  # type: ignore[attr-defined]
+        app.callback(invoke_without_command=True)(root)
+    for name, command in COMMANDS.items():
+        app.command(name)(command)
+    app(arguments, prog_name="trio-nsqd")
+
+
+def _fail(reason: object, status: int) -> NoReturn:
+    print(f"trio-nsqd: {printable(str(reason))}", file=sys.stderr)
+    sys.exit(status)
 
 
 def main() -> None:
-    arguments = sys.argv[1:]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a message body must not crash an ASCII terminal
     try:
-        if arguments and arguments[0] in COMMANDS:
-            app.callback()(lambda: None)
-        else:
-            arguments = flags.normalise(arguments)
-            *own, _ = inspect.signature(root).parameters.values()
-            root.__signature__ = inspect.Signature([*own, *flags.parameters()])  # type: ignore[attr-defined]
-            app.callback(invoke_without_command=True)(root)
-        for name, command in COMMANDS.items():
-            app.command(name)(command)
-        app(arguments, prog_name="trio-nsqd")
-    except (UsageError, StartupError, ToolError) as error:
-        print(f"trio-nsqd: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        try:
+            _run(sys.argv[1:])
+        finally:
+            print(end="", flush=True)  # so that output which cannot be written fails here, and not in Python's exit
+    except UsageError as error:
+        _fail(error, 2)
+    except (StartupError, ToolError) as error:
+        _fail(error, 1)
+    except OSError as error:  # most often the output is on a full disk
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # else Python tries the unwritten part again as it exits
+        if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has had enough
+            sys.exit(1)
+        _fail(error, 1)

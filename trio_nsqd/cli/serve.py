@@ -1,28 +1,41 @@
 """Running the daemon as a process: signals, systemd, logging and limits."""
 
 import gc
+import platform
 import resource
 import signal
+import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 import trio
 
-from trio_nsqd.cli.flags import UsageError
+from trio_nsqd.cli.flags import UsageError, Warn
 from trio_nsqd.daemon import Daemon, open_daemon
 from trio_nsqd.integrations import systemd
 from trio_nsqd.logs import log_to_stderr, logger
 from trio_nsqd.options import Options, StartupError
 
 
-def serve(load: Callable[[], Options]) -> int:
+def raise_descriptor_limit() -> None:
+    """Allow as many open files as the system will, as Go does."""
+    with suppress(ValueError, OSError):
+        most = hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        if platform.system() == "Darwin":  # its hard limit is "unlimited", but the kernel has one of its own
+            sysctl = subprocess.run(["/usr/sbin/sysctl", "-n", "kern.maxfilesperproc"], capture_output=True)
+            most = min(hard, int(sysctl.stdout))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+
+
+def serve(load: Callable[[Warn], Options]) -> int:
     """Returns the exit status."""
-    options = load()
+    warnings: list[str] = []  # kept until the options have said how to log
+    options = load(warnings.append)
     log_to_stderr(options.log_level, options.log_format, options.log_prefix)
-    with suppress(ValueError, OSError):  # as Go does
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    for warning in warnings:
+        logger.warning(warning)
+    raise_descriptor_limit()
     # A collection's pause grows with all that it must look at, and the hot paths make no cycles.
     gc.freeze()
     gc.set_threshold(20_000, 5, 5)
@@ -35,10 +48,11 @@ def serve(load: Callable[[], Options]) -> int:
 
 
 class _Process:
-    def __init__(self, options: Options, load: Callable[[], Options]) -> None:
+    def __init__(self, options: Options, load: Callable[[Warn], Options]) -> None:
         self._options, self._load = options, load
         self._daemon: Daemon | None = None
         self._running = trio.CancelScope()
+        self._terminated = False
 
     async def run(self) -> int:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
@@ -57,6 +71,8 @@ class _Process:
                     self._daemon = daemon
                     self._ready()
                     await daemon.wait_drained(lambda left: systemd.notify(f"STATUS=Draining: {left} messages left"))
+                    if sockets and not self._terminated:
+                        await self._stay_drained()
                     self._stop("drained")
         except StartupError as error:
             logger.critical("%s", error)
@@ -64,6 +80,13 @@ class _Process:
             return 1
         logger.info("stopped")
         return 0
+
+    async def _stay_drained(self) -> None:
+        """After an exit, systemd would start us again for the next client, and we would take publishes."""
+        status = "Drained, and refusing publishes until the service and its socket units are stopped"
+        logger.info(status.lower())
+        systemd.notify(f"STATUS={status}")
+        await trio.sleep_forever()
 
     def _ready(self) -> None:
         assert self._daemon
@@ -82,6 +105,7 @@ class _Process:
                 if daemon and not self._running.cancel_called:
                     self._reload(daemon)
             elif number == signal.SIGTERM and self._options.sigterm == "drain" and daemon and not daemon.draining:
+                self._terminated = True
                 systemd.notify("STOPPING=1")
                 daemon.drain()
             else:
@@ -91,7 +115,7 @@ class _Process:
         if not daemon.draining:  # systemd has been told that we are stopping
             systemd.reloading()
         try:
-            daemon.reload(self._load())
+            daemon.reload(self._load(logger.warning))
         except (UsageError, StartupError) as error:
             logger.error("not reloaded, so the old settings stay: %s", error)
         else:

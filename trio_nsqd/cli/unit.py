@@ -17,9 +17,11 @@ from trio_nsqd import values
 from trio_nsqd.cli import flags
 from trio_nsqd.cli.target import checked
 from trio_nsqd.integrations.systemd import SOCKET_NAMES
+from trio_nsqd.logs import printable
 from trio_nsqd.options import Options
 
 _HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # by ProtectHome and PrivateTmp
+_EMPTIED_AT_BOOT = ("/run", "/var/run")
 _PORT_ENDINGS = {"tcp": "50", "http": "51", "https": "52"}
 
 _SERVICE = """\
@@ -28,7 +30,7 @@ Description=trio-nsqd message daemon{instance}
 After=network.target
 
 [Service]
-Type=notify
+Type=notify{prepare}
 ExecStart={command}
 ExecReload={kill} -HUP $MAINPID
 EnvironmentFile=-/etc/default/trio-nsqd
@@ -76,7 +78,7 @@ _SOCKET = """\
 Description=trio-nsqd {name} socket{instance}
 
 [Socket]
-ListenStream={address}
+ListenStream={address}{access}
 FileDescriptorName={name}
 Service={service}
 Backlog=65535
@@ -110,13 +112,22 @@ def _address(options: Options, name: str, template: bool) -> str:
 
 
 def _socket_unit(options: Options, name: str, template: bool) -> str:
-    address = _address(options, name, template)
-    if not template and (parts := values.split_address(address)):
-        host = "127.0.0.1" if parts[0] == "localhost" else parts[0]
-        checked(f"host for a socket unit, in --{name}-address,", host or "::", ipaddress.ip_address)
-        address = values.join_address(host, parts[1]).removeprefix(":")
+    if not (address := _address(options, name, template)):
+        raise flags.UsageError(f"--{name}-address is empty, so there is no socket to listen on")
+    host, _, port = address.rpartition(":")
+    access = ""
+    if address.startswith("/"):
+        # By default any user could open it.
+        address, access = address.replace("%", "%%"), "\nSocketMode=0660"
+    elif host in ("", "0.0.0.0", "[::]"):
+        # To the daemon each of these means both families. To systemd, only a bare port does.
+        address, access = port, "\nBindIPv6Only=both"
+    elif host == "localhost":
+        address = f"127.0.0.1:{port}"
+    else:
+        checked(f"host for a socket unit, in --{name}-address,", host.strip("[]"), ipaddress.ip_address)
     instance, service = (" of node %i", "trio-nsqd@%i.service") if template else ("", "trio-nsqd.service")
-    return _SOCKET.format(name=name, address=address, instance=instance, service=service)
+    return _SOCKET.format(name=name, address=address, access=access, instance=instance, service=service)
 
 
 def _written(options: Options) -> list[str]:
@@ -124,6 +135,18 @@ def _written(options: Options) -> list[str]:
     addresses = filter(None, map(options.listen_address, SOCKET_NAMES))
     folders = [os.path.dirname(address) or "." for address in addresses if not values.split_address(address)]
     return list(dict.fromkeys(filter(None, [options.data_path, *folders])))
+
+
+def _is_under(path: str, folders: Iterable[str]) -> bool:
+    return any(Path(path).resolve().is_relative_to(folder) for folder in folders)
+
+
+def _remake(folder: str) -> str:
+    """A line that makes a folder again after a reboot.
+
+    RuntimeDirectory= would take over a folder that others share, and delete it at each stop.
+    """
+    return f'\nExecStartPre=+/bin/sh -c \'test -d "$$0" || install -d -o trio-nsqd "$$0"\' {_quoted(folder)}'
 
 
 def _service_unit(options: Options, arguments: list[str], template: bool) -> str:
@@ -136,6 +159,7 @@ def _service_unit(options: Options, arguments: list[str], template: bool) -> str
     written = " ".join(map(_quoted, _written(options)))
     return _SERVICE.format(
         instance=" on port %i50" if template else "",
+        prepare="".join(_remake(folder) for folder in _written(options) if _is_under(folder, _EMPTIED_AT_BOOT)),
         command=" ".join(command),
         kill=shutil.which("kill", path=os.defpath) or "/bin/sh -c 'kill \"$$@\"' kill",
         stop_timeout="15min" if options.sigterm == "drain" else "90",
@@ -150,10 +174,20 @@ def _advice(options: Options, read: list[str]) -> Iterator[str]:
     for path in _unreadable(read):
         yield f"warning: the service's sandbox cannot read {path}; move it under /etc, or add a SupplementaryGroups="
     for path in _written(options):
-        if any(Path(path).resolve().is_relative_to(hidden) for hidden in _HIDDEN):
+        if _is_under(path, _HIDDEN):
             yield f"warning: the service's sandbox cannot see {path}; use a folder under /var/lib or /srv"
+        elif path in _EMPTIED_AT_BOOT:
+            yield f"warning: the service cannot write to {path} itself; use a folder within it, such as /run/nsq"
+        elif _is_under(path, _EMPTIED_AT_BOOT):
+            if path == options.data_path:
+                yield f"warning: a reboot empties {path}, and loses every message; use a folder under /var/lib or /srv"
+            yield f"note: create the user trio-nsqd; the unit makes {path} for it, if that is missing"
         else:
             yield f"note: create the user trio-nsqd, and let it write to {path}"
+
+
+def _warn(warning: str) -> None:
+    print(f"warning: {printable(warning)}", file=sys.stderr)
 
 
 def systemd(
@@ -167,7 +201,8 @@ def systemd(
 ) -> None:
     """Print a hardened systemd unit for this installation. Its first line says where to save it."""
     given = flags.normalise(arguments or [])
-    options, at = flags.load_arguments(given, environ={}), "@" * template  # the service will not have this shell's
+    options = flags.load_arguments(given, _warn, environ={})  # the service will not have this shell's
+    at = "@" * template
     own = options.data_path, options.tcp_address, options.http_address, options.https_address
     if template and any(own):
         raise flags.UsageError("--template gives each node its own --data-path and addresses, so leave those out")
@@ -178,6 +213,8 @@ def systemd(
     if socket:
         name = checked("--socket", socket, values.choice(*SOCKET_NAMES))
         print(f"# /etc/systemd/system/trio-nsqd-{name}{at}.socket\n{_socket_unit(options, name, template)}", end="")
+        if _address(options, name, template).startswith("/"):
+            print("note: only root may open this socket; add a SocketGroup= for its clients", file=sys.stderr)
         return
     print(f"# /etc/systemd/system/trio-nsqd{at}.service\n{_service_unit(options, given, template)}", end="")
     for line in _advice(options, read):
