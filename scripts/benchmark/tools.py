@@ -5,7 +5,7 @@ import subprocess
 import time
 
 from . import traffic
-from .servers import OURS, Server, nsq_program
+from .servers import OURS, Daemon, nsq_program
 
 LINES = 1_000_000
 
@@ -18,7 +18,7 @@ def _rate(command, source, sink, count):
 
 
 def _once(lines, ours, published):
-    with Server(OURS) as server:
+    with Daemon(OURS) as server:
         source, sink, address = server.path / "in", server.path / "out", f"--nsqd-tcp-address=127.0.0.1:{server.tcp}"
         pub = [*OURS, "pub", "t", address] if ours else [nsq_program("to_nsq"), "--topic=t", address]
         tail = [*OURS, "tail", "t"] if ours else [nsq_program("nsq_tail"), "--topic=t", "--max-in-flight=2500"]
@@ -34,7 +34,7 @@ def _once(lines, ours, published):
 def report(their_lines, runs):
     """to_nsq waits for each OK, so a million lines take it minutes; `tools:50000` gives it only that many."""
     lines = [body + b"\n" for body in traffic.bodies(range(LINES), (100, 300))]
-    pairs = [(_once(lines, True, LINES), _once(lines, False, int(their_lines or LINES))) for _ in range(runs)]
+    pairs = [(_once(lines, True, LINES), _once(lines, False, their_lines)) for _ in range(runs)]
     print("\n### Tools\n\n| Lines a second | Ours | NSQ's | Ratio |\n|---|--:|--:|--:|")
     for index, title in enumerate(["`pub` and to_nsq", "`tail` and nsq_tail"]):
         rates = [f"{statistics.median(pair[side][index] for pair in pairs) / 1000:,.1f}k" for side in (0, 1)]

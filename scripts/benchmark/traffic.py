@@ -1,7 +1,7 @@
-"""What producers send. It is all built before the clock starts."""
+"""Message bodies, and the commands that scripted clients send."""
 
 import random
-from functools import lru_cache
+from functools import cache
 
 NUMBER_SIZE = 8  # each body starts with its number, in hex
 
@@ -10,39 +10,38 @@ def sized(data):
     return len(data).to_bytes(4) + data
 
 
-@lru_cache(maxsize=1)
-def _text():
+@cache
+def text():
     """JSON-like, so that it compresses about as real messages do."""
     rng = random.Random(1)
     words = ["".join(rng.choices("etaoinshrdlucmfw", k=rng.randint(3, 9))) for _ in range(300)]
     fields = (
         f'"{rng.choice(words[:25])}":'
         + (f'"{rng.choice(words)}",' if rng.random() < 0.6 else f"{rng.getrandbits(24)},")
-        for _ in range(500_000)
+        for _ in range(100_000)
     )
     return "".join(fields).encode()
 
 
 def bodies(numbers, sizes):
-    text, rng, (least, most) = _text(), random.Random(numbers.start), sizes
+    source, rng, (least, most) = text(), random.Random(numbers.start), sizes
     for number in numbers:
-        start, size = int(rng.random() * (len(text) - most)), least + int(rng.random() * (most - least + 1))
-        yield b"%08x%b" % (number, text[start : start + size - NUMBER_SIZE])
+        start, size = int(rng.random() * (len(source) - most)), least + int(rng.random() * (most - least + 1))
+        yield b"%08x%b" % (number, source[start : start + size - NUMBER_SIZE])
 
 
-def commands(verb, topic, numbers, sizes, batches=(1,), delay=0, secret=None):
-    """A list of commands or HTTP requests. MPUBs take their message counts from `batches`, in turn."""
-    topic, source = topic.encode(), list(bodies(numbers, sizes))
-    groups, at = [], 0
-    while at < len(source):
-        count = batches[len(groups) % len(batches)]
-        groups.append(source[at : at + count])
-        at += count
-    if verb == "MPUB":
-        return [b"MPUB %b\n" % topic + sized(len(group).to_bytes(4) + b"".join(map(sized, group))) for group in groups]
-    if verb in ("/pub", "/mpub"):
-        head = b"POST %b?topic=%b HTTP/1.1\r\nHost: 127.0.0.1\r\nUser-Agent: bench\r\n" % (verb.encode(), topic)
-        head += b"Authorization: Bearer %b\r\n" % secret if secret else b""
-        return [head + b"Content-Length: %d\r\n\r\n%b" % (len(data), data) for data in map(b"\n".join, groups)]
-    line = b"DPUB %b %d\n" % (topic, delay) if verb == "DPUB" else b"PUB %b\n" % topic
-    return [line + sized(body) for body in source]
+def pub(topic, body):
+    return b"PUB %b\n" % topic.encode() + sized(body)
+
+
+def dpub(topic, body, delay_ms):
+    return b"DPUB %b %d\n" % (topic.encode(), delay_ms) + sized(body)
+
+
+def mpub(topic, bodies):
+    return b"MPUB %b\n" % topic.encode() + sized(len(bodies).to_bytes(4) + b"".join(map(sized, bodies)))
+
+
+def mpubs(topic, count, sizes, batch):
+    source = list(bodies(range(count), sizes))
+    return [mpub(topic, source[at : at + batch]) for at in range(0, count, batch)]
