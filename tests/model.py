@@ -122,6 +122,13 @@ class Model:
             if claim.holder is consumer:
                 claim.holder, claim.not_before = None, -math.inf
 
+    def interrupted(self):
+        """Where attempts are limited, one that the daemon itself cut short is given back."""
+        for topic in self.topics.values():
+            for channel in topic.channels.values():
+                for claim in channel.claims.values() if channel.settings.get("max_attempts") else ():
+                    claim.attempts = max(claim.attempts - 1, 0)
+
     def crashed(self, checkpointed_until, synced_until):
         for claim in self.claims():
             if claim.finished_at is None or claim.finished_at > checkpointed_until:

@@ -99,6 +99,7 @@ class Simulation:
         for consumer in list(self.consumers):
             self.forget(consumer)
         self.check_for_gaps()
+        self.model.interrupted()
         await self.rig.stop()
         if self.rng.random() < 0.3:  # and again, in the middle of recovery
             image = await self.crash_in_recovery(image or self.rig.disk)
@@ -215,6 +216,7 @@ class Simulation:
             self.forget(consumer := self.rng.choice(self.consumers))
             if self.rng.random() < 0.5:
                 self.tally["cancellations"] += 1
+                self.model.interrupted()
                 consumer.client.server_scope.cancel()
             await consumer.client.wire.stream.aclose()
 

@@ -65,7 +65,7 @@ async def test_a_poison_message_and_a_backlog_take_turns(rig):
     for _ in range(6):
         seen += (message := consumer.take())
         await consumer.say(wire.req(message) if message[0].body == b"poison" else wire.fin(message))
-    assert wire.bodies(seen) == [b"poison", b"poison", b"0.", b"poison", b"1.", b"poison"]
+    assert wire.bodies(seen) == [b"poison", b"0.", b"poison", b"1.", b"poison", b"2."]
 
 
 async def test_timers_are_exact_with_600_channels(rig):

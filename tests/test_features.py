@@ -60,7 +60,7 @@ async def test_a_bad_value_is_named_and_changes_nothing(rig, line, named):
     assert await rig.ok(f"GET /channel/config?{C}") == {"max_attempts": 0, "ttl": "0s"}
 
 
-@pytest.mark.parametrize("failure", ["req", "delayed req", "timeout", "disconnect", "kill"])
+@pytest.mark.parametrize("failure", ["req", "delayed req", "timeout", "disconnect"])
 async def test_a_message_dies_after_its_last_attempt(rig, failure):
     await rig.create("t", "c", "other")
     await rig.ok(f"POST /channel/config?{C}&max_attempts=3")
@@ -71,7 +71,7 @@ async def test_a_message_dies_after_its_last_attempt(rig, failure):
     if "req" in failure:
         await consumer.say(wire.req(consumer.take(), 9000 * (failure != "req")))
     await trio.sleep(61 if failure == "timeout" else 1)
-    await (rig.kill() if failure == "kill" else consumer.close())
+    await consumer.close()
     assert await rig.counts() == {"dead": 1}
     await trio.sleep(1)
     await rig.cut_power()
@@ -202,7 +202,7 @@ async def test_seek_back_replays_the_finished_and_leaves_the_rest(idle_rig):
     assert await rig.ok(f"POST /channel/seek?{C}&to={since}") == {"replayed": 2, "skipped": 0}
     assert await rig.counts() == {"ready": 3, "in_flight": 1, "dead": 1}
     await rig.cut_power()
-    assert sorted(wire.bodies(await rig.drain())) == [b"deferred", b"finished", b"waiting"]
+    assert sorted(wire.bodies(await rig.drain())) == [b"deferred", b"finished", b"in flight", b"waiting"]
     assert await rig.counts("other") == {"ready": 6}
 
 

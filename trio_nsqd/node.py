@@ -1,6 +1,7 @@
 """What the TCP and HTTP servers share: the broker, the integrations, and this node's identity."""
 
 import gc
+import math
 import resource
 import socket
 import sys
@@ -23,6 +24,8 @@ from trio_nsqd.net.certificates import server_context
 from trio_nsqd.options import Options, StartupError
 from trio_nsqd.version import NSQ_VERSION
 
+_QUIET = 60.0
+
 
 class Client(Protocol):
     pub_counts: dict[str, int]
@@ -40,6 +43,7 @@ class Node:
         self.start_time = broker.wall.ms() // 1000
         self.clients: dict[Client, None] = {}
         self.drain_requested = trio.Event()
+        self._warned: dict[str, float] = {}
         self.tls = server_context(options)
         self.authority = Authority(options, web) if options.auth_http_addresses else None
         # Tools follow this address, and a host name would not lead them to a listener on loopback.
@@ -50,7 +54,7 @@ class Node:
             "version": NSQ_VERSION,
             "broadcast_address": self.broadcast_address,
             "tcp_port": options.broadcast_tcp_port or ports.get("tcp", 0),
-            "http_port": self.broadcast_http_port,
+            "http_port": self.broadcast_http_port or -1,  # nsqlookupd rejects 0, and consumers need only TCP
             "hostname": self.hostname,
             "topology_zone": options.topology_zone,
             "topology_region": options.topology_region,
@@ -58,6 +62,12 @@ class Node:
         self.lookupds = Lookupds(nursery, broker, web, identity)
         self.lookupds.follow(options.lookupd_tcp_addresses)
         broker.join(self.lookupds)
+
+    def warn_rarely(self, template: str, *values: object) -> None:
+        """Log each template at most once a minute, for what clients may do with every message."""
+        if (now := trio.current_time()) >= self._warned.get(template, -math.inf) + _QUIET:
+            self._warned[template] = now
+            logger.warning(template, *values)
 
     def set_log_level(self, level: object) -> None:
         self.options = attrs.evolve(self.options, log_level=level)  # type: ignore[arg-type]

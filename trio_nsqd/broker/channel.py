@@ -13,6 +13,7 @@ from trio_nsqd.broker.clock import now_ms
 from trio_nsqd.broker.consumer import Consumer
 from trio_nsqd.broker.flight import Flight
 from trio_nsqd.broker.latency import LatencyWindow, summarise
+from trio_nsqd.broker.limits import Misdated
 from trio_nsqd.broker.mailbox import CAPACITY
 from trio_nsqd.broker.queue import SLICE, Queue
 from trio_nsqd.broker.settings import ChannelSettings, resolve
@@ -43,6 +44,7 @@ class Channel(Queue):
         self.flight = Flight(self)
         self.replayed_at = saved.row.replayed_at
         self.replayed_count = 0
+        self.misdated = Misdated()
         self.latency = None
         if options.e2e_processing_latency_percentiles:
             self.latency = LatencyWindow(options.e2e_processing_latency_window_time)
@@ -58,7 +60,8 @@ class Channel(Queue):
         self.held.restore(entry - shift for page in pages for entry in rows.decode_page(page))
         if self._stored_flight:
             orphans = rows.decode_page(saved.pages[entries.IN_FLIGHT_PAGE])
-            self.flight.hold(((entry - shift) & ~STATE | READY for entry in sorted(orphans)), READY)
+            self.held.add_ready((entry - shift) & ~STATE | READY for entry in sorted(orphans))
+            self.changed()
         if not all(map(entries.attempts_of, self.held.ready())):  # some were never sent
             self.held_first = self.held.counts[READY]
 
@@ -185,7 +188,8 @@ class Channel(Queue):
                 self.topic.changed()
                 if not arrived:
                     return
-                self.held_first = self.held_first - (ready_again - counts[READY]) if held else 1
+                # One that comes back later, as from a timeout, follows a turn of the backlog that was waiting.
+                self.held_first = self.held_first - (ready_again - counts[READY]) if held else min(ready_again, 1)
                 turns, busy = turns - 1, True
 
     async def release(
@@ -210,6 +214,7 @@ class Channel(Queue):
         if replayed:
             self.replayed_count += replayed
             self.replayed_at = self.broker.wall.ms()
+            self.misdated = Misdated()
         self.changed()
 
     def configure(self, overrides: Settings) -> None:

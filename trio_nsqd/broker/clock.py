@@ -5,6 +5,16 @@ from collections.abc import Callable
 import attrs
 import trio
 
+_ON_TIME, _LONGEST_GRACE = 0.005, 1.0
+
+
+def grace(due: float, now: float) -> float:
+    """How long to wait before holding a missed deadline against a client.
+
+    A timer that fires late means that we were frozen or busy, so the client's answer may be waiting to be read.
+    """
+    return min(now - due, _LONGEST_GRACE) if now - due > _ON_TIME else 0.0
+
 
 def now_ms() -> int:
     return int(trio.current_time() * 1000)

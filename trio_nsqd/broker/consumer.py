@@ -21,6 +21,7 @@ class Consumer:
     nearness: int = ANYWHERE
 
     ready_count: int = 0
+    leaving: bool = False  # it said CLS, or the daemon is stopping: what it gives back has not failed
     appetite: int = 0  # how many it can be expected to finish in a moment, and so need not share
     in_flight: dict[int, Lease] = attrs.Factory(dict)  # by ID
     message_count: int = 0

@@ -1,5 +1,6 @@
 """What becomes of a channel's messages in flight: FIN, REQ, TOUCH, a timeout, or a lost consumer."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
@@ -9,7 +10,7 @@ import attrs
 import trio
 
 from trio_nsqd.broker import lease as leases
-from trio_nsqd.broker.clock import due_ms, now_ms
+from trio_nsqd.broker.clock import due_ms, grace, now_ms
 from trio_nsqd.broker.consumer import Consumer
 from trio_nsqd.broker.lease import Lease, LeaseHeap
 from trio_nsqd.broker.queue import SLICE
@@ -39,6 +40,7 @@ class Flight:
         self.by_nearness = [0, 0, 0]
         self.bytes = 0  # kept up only while `metered`, since it costs work for each message
         self._metered = False
+        self._late_at = self._resume_at = -math.inf  # when timeouts were last found overdue, and when they go on
 
     def holders(self) -> list[Consumer]:
         return [*self._channel.consumers, *self._departed]
@@ -51,7 +53,9 @@ class Flight:
         """An entry for each, made only when asked for, from copies: a checkpoint's thread does the work."""
         copies = [consumer.in_flight.copy() for consumer in self.holders() if consumer.in_flight]
         messages = (message for copy in copies for message in copy.items())
-        return leases.entries(messages, now_ms(), IN_FLIGHT) if copies else None
+        # These are read only after a crash, which is no fault of theirs.
+        excused = self._channel.settings.max_attempts > 0
+        return leases.entries(messages, now_ms(), IN_FLIGHT, excused) if copies else None
 
     def entries(self) -> list[int]:
         return list(self.snapshot() or ())
@@ -104,7 +108,7 @@ class Flight:
         ids, landed, missing = self._land(consumer, ids)
         consumer.requeue_count += len(ids)
         self.requeue_count += len(ids)
-        self._give_back(zip(ids, landed, strict=True), delay)
+        self._give_back(zip(ids, landed, strict=True), delay, self._excuses(consumer))
         return missing
 
     def touch(self, consumer: Consumer, ids: Sequence[int]) -> Sequence[int]:
@@ -121,40 +125,44 @@ class Flight:
 
     def expire(self, now: float) -> None:
         budget = SLICE
-        while budget > 0 and self._heap.next_deadline() <= now:
+        while budget > 0 and (due := max(self._heap.next_deadline(), self._resume_at)) <= now:
+            if self._heap.next_deadline() > self._late_at and (wait := grace(due, now)):
+                self._late_at, self._resume_at = now, now + wait
+                break
             lease = self._heap.pop()
             budget -= len(lease.ids)
             self.timeout_count += self._recall(lease)
             if not lease.consumer.in_flight:
                 self._departed.pop(lease.consumer, None)
             self._channel.review(lease.consumer)
-        self._channel.wake_at(max(self._heap.next_deadline(), now))
+        self._channel.wake_at(max(self._heap.next_deadline(), self._resume_at, now))
 
     def orphan(self, consumer: Consumer) -> None:
         """Take back a lost consumer's messages, including those still in its mailbox."""
-        limit = self._channel.settings.max_attempts
+        limit, excused = self._channel.settings.max_attempts, self._excuses(consumer)
         for lease in dict.fromkeys(consumer.in_flight.values()):
-            if lease.attempts < _PATIENT_ATTEMPT or lease.frames is not None or 0 < limit <= lease.attempts:
-                self._recall(lease)
+            if excused or lease.attempts < _PATIENT_ATTEMPT or lease.frames is not None or 0 < limit <= lease.attempts:
+                self._recall(lease, excused)
         if consumer.in_flight:
             self._departed[consumer] = None
 
-    def _recall(self, lease: Lease) -> int:
+    def _excuses(self, consumer: Consumer) -> bool:
+        """Whether what it gives back keeps its attempt count. Without a limit, counts rise as in nsqd."""
+        return consumer.leaving and self._channel.settings.max_attempts > 0
+
+    def _recall(self, lease: Lease, excused: bool = False) -> int:
         ids, landed, _ = self._land(lease.consumer, lease.unanswered())
-        self._give_back(zip(ids, landed, strict=True), 0)
+        self._give_back(zip(ids, landed, strict=True), 0, excused)
         if lease.frames is not None:  # never sent, so in order these still come before the backlog
             self._channel.held_first = self._channel.held.counts[READY]
         _void(lease)
         return len(ids)
 
-    def _give_back(self, messages: Messages, delay: float) -> None:
+    def _give_back(self, messages: Messages, delay: float, excused: bool) -> None:
+        """Hold them to be delivered again, or as dead if they failed their last attempt."""
         time, state = (due_ms(delay), DEFERRED) if delay else (now_ms(), READY)
-        self.hold(leases.entries(messages, time, state), state)
-
-    def hold(self, failed: Iterable[int], state: int) -> None:
-        """Keep entries whose delivery failed: as they are, or as dead if that was their last attempt."""
-        held = self._channel.held
-        if limit := self._channel.settings.max_attempts:
+        held, failed = self._channel.held, leases.entries(messages, time, state, excused)
+        if (limit := self._channel.settings.max_attempts) and not excused:
             death = pack(now_ms(), 0, 0, 0, DEAD)
             held.add(e & TIMELESS & ~STATE | death if attempts_of(e) >= limit else e for e in failed)
         elif state == READY:

@@ -39,12 +39,12 @@ class Lease:
         return [id for id in self.ids if covering(id) is self]
 
 
-def entries(messages: Iterable[tuple[int, Lease]], time: int, state: int) -> Iterator[int]:
-    """An entry for each ID. A message that never reached the socket keeps its attempt count."""
+def entries(messages: Iterable[tuple[int, Lease]], time: int, state: int, excused: bool = False) -> Iterator[int]:
+    """An entry for each ID. The delivery counts as an attempt, unless it is `excused` or never reached the socket."""
     common, current = 0, None
     for id, lease in messages:
         if lease is not current:
-            attempts = lease.attempts - (lease.frames is not None)
+            attempts = lease.attempts - (excused or lease.frames is not None)
             common = time << TIME_SHIFT | lease.first << POSITION_SHIFT | attempts << ATTEMPTS_SHIFT | state
             current = lease
         index = id - lease.first_id

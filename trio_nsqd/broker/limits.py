@@ -5,6 +5,7 @@ from bisect import bisect_left
 from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
+import attrs
 import trio
 
 from trio_nsqd.broker.clock import now_ms
@@ -17,6 +18,14 @@ if TYPE_CHECKING:
 
 _READ_AHEAD = 128 << 10
 _READS_AT_ONCE = 16
+
+
+@attrs.frozen
+class Misdated:
+    """A stamp in the future says nothing of a message's age, but all below `end` were waiting at `seen` (ms)."""
+
+    end: int = 0
+    seen: int = 0
 
 
 def _skip(queue: Queue, lane: int, run: Run, start: int, end: int, cause: str) -> None:
@@ -41,6 +50,13 @@ def expire(channel: "Channel", now: float) -> bool:
             return again > now and not channel.lanes[0].count
         run, start, end = head
         since = max(run.timestamp(start) // 1_000_000, channel.replayed_at)
+        if since > cutoff + ttl and start >= channel.misdated.end:
+            channel.misdated = Misdated(channel.logs[0].end, now_ms())
+        if start < (misdated := channel.misdated).end:
+            if (left := misdated.seen + ttl - now_ms()) < 0:
+                _skip(channel, 0, run, start, min(end, misdated.end), "ttl")
+                continue
+            channel.wake_at(now + (left + 1) / 1000)
         if since >= cutoff:
             channel.wake_at(now + (since - cutoff + 1) / 1000)
             return again > now

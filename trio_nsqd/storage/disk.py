@@ -12,6 +12,8 @@ from trio_nsqd.protocol.frames import Bytes
 
 T = TypeVar("T")
 
+UNLIMITED = 1 << 62  # free bytes
+
 
 class Disk(ABC):
     """One flat folder. Methods block and raise OSError, so call them inside `run` unless they say otherwise."""
@@ -107,7 +109,7 @@ class MemoryDisk(Disk):
         self.files.pop(name, None)
 
     def free(self) -> int:
-        return 1 << 62
+        return UNLIMITED
 
     def connect(self, name: str) -> sqlite3.Connection:
         return sqlite3.connect(":memory:", isolation_level=None)

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from trio_nsqd.options import StartupError
 from trio_nsqd.protocol.frames import Bytes
-from trio_nsqd.storage.disk import Disk
+from trio_nsqd.storage.disk import UNLIMITED, Disk
 from trio_nsqd.storage.workers import Workers
 
 T = TypeVar("T")
@@ -28,10 +28,24 @@ def pool_size() -> int:
     return max(8, min(512, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8))
 
 
+def _sync(descriptor: int, *, data_only: bool = False) -> None:
+    if hasattr(fcntl, "F_FULLFSYNC"):  # macOS, whose fsync stops at the drive's cache
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        except OSError as error:
+            if error.errno != errno.ENOTSUP:  # as on an SMB share; a real failure must not be tried again
+                raise
+            os.fsync(descriptor)
+    elif data_only:
+        os.fdatasync(descriptor)
+    else:
+        os.fsync(descriptor)
+
+
 def sync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _sync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -122,13 +136,10 @@ class Folder(Disk):
 
     def sync(self, name: str) -> None:
         file = self._file(name)
-        if hasattr(fcntl, "F_FULLFSYNC"):  # macOS, whose fsync stops at the drive's cache
-            fcntl.fcntl(file.number, fcntl.F_FULLFSYNC)
-        else:
-            os.fdatasync(file.number)
+        _sync(file.number, data_only=True)
 
     def sync_folder(self) -> None:
-        os.fsync(self._folder.number)
+        _sync(self._folder.number)
 
     def rename(self, name: str, new_name: str) -> None:
         os.rename(self.path / name, self.path / new_name)
@@ -141,7 +152,8 @@ class Folder(Disk):
 
     def free(self) -> int:
         status = os.fstatvfs(self._folder.number)
-        return status.f_bavail * status.f_frsize
+        # Some FUSE and network file systems report no size. There, a failed write is the only sign of a full disk.
+        return status.f_bavail * status.f_frsize if status.f_blocks else UNLIMITED
 
     def connect(self, name: str) -> sqlite3.Connection:
         os.close(os.open(self.path / name, os.O_CREAT | os.O_RDWR, 0o600))  # SQLite would let others read

@@ -12,6 +12,7 @@ BALLAST = "ballast"
 _BALLAST_SIZE = 2 << 20
 _PROBE = "probe"
 _ROOMY = 1 << 30
+_SMALL, _REFUSAL_COUNTS_FOR = 4 << 10, 5.0
 _INTERVAL = 0.5  # longer than anything that failed waits to try again, so that health does not flap
 
 
@@ -27,6 +28,7 @@ class Health:
         self._reserve = reserve
         self._has_ballast = ballast_size >= _BALLAST_SIZE
         self._shortfall = 0  # the size of a publish that did not fit
+        self._refused_at = 0.0
         self._fault: str | None = None
         self._fault_at = 0.0
         self._admitted = 0
@@ -48,8 +50,9 @@ class Health:
 
     def admit(self, size: int) -> bool:
         if self.free - size < self._reserve:
-            self._shortfall = size
+            self._shortfall, self._refused_at = size, trio.current_time()
             return False
+        self._shortfall = 0
         self.free -= size
         self._admitted += size
         if self.free < self._reserve + self._admitted:  # the estimate errs low, so measure before it bites
@@ -99,6 +102,9 @@ class Health:
                 if self._fault and trio.current_time() > self._fault_at + _INTERVAL:
                     logger.info("the disk works again")
                     self._fault = None
+            if trio.current_time() > self._refused_at + _REFUSAL_COUNTS_FOR:
+                # A load balancer that saw /ping fail sends no small publish that could show there is room.
+                self._shortfall = min(self._shortfall, _SMALL)
             if self.full != was_full:
                 was_full = self.full
                 if was_full:

@@ -1,6 +1,7 @@
 """Message IDs: three hex digits of node ID, then thirteen of a sequence that never repeats."""
 
 import errno
+import secrets
 from collections.abc import Callable
 
 SEQUENCE_BITS = 52
@@ -8,12 +9,21 @@ SEQUENCE = (1 << SEQUENCE_BITS) - 1
 
 _BLOCK = 1 << 16
 _AHEAD = 1 << 32
-_YEAR_2025 = 1_735_689_600
 
 
-def first_sequence(wall_ns: int) -> int:
-    """Where a new data folder starts counting: past any folder that was made earlier and then wiped."""
-    return max(1, wall_ns // 10**9 - _YEAR_2025) << 20
+def first_sequence() -> int:
+    """Where a new data folder starts counting: at random, since two may be made at once with one node ID."""
+    return 1 + secrets.randbelow(SEQUENCE // 2)
+
+
+def after_restart(reserved: int) -> int:
+    """Past all that was reserved, by a random distance, so that a restored backup parts from its original."""
+    return reserved + secrets.randbelow((SEQUENCE - reserved >> 16) + 1)
+
+
+def after_repair(highest_known: int) -> int:
+    """Finished messages leave no trace of their IDs, so go as far as 256 restarts could have."""
+    return highest_known + _AHEAD + (SEQUENCE - highest_known >> 8)
 
 
 class Ids:
@@ -27,7 +37,7 @@ class Ids:
     @property
     def wanted(self) -> int:
         """The reservation that the next checkpoint should store."""
-        return self.next + _AHEAD
+        return min(self.next + _AHEAD, SEQUENCE)
 
     def block(self, least: int) -> range:
         """IDs for one log alone, so that its messages' IDs are consecutive whatever other topics do."""

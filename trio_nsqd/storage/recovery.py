@@ -11,6 +11,7 @@ from trio_nsqd.storage import database, rows
 from trio_nsqd.storage.database import DamagedState, Database, UnusableState
 from trio_nsqd.storage.disk import Disk
 from trio_nsqd.storage.health import BALLAST
+from trio_nsqd.storage.ids import SEQUENCE
 from trio_nsqd.storage.reclaim import UNFINISHED
 from trio_nsqd.storage.rows import LogRow, NodeRow, SavedTopic, SpansRow
 from trio_nsqd.storage.run import lane_of
@@ -56,16 +57,18 @@ def list_segments(sizes: dict[str, int]) -> tuple[Segments, list[str]]:
     return segments, replaced
 
 
-def is_outdated(node: NodeRow | None, segments: Segments) -> bool:
-    """Whether there are files of a topic that was made after the database was last written."""
-    return node is not None and any(number >= node.next_topic for number, _ in segments)
+def is_outdated(node: NodeRow | None, segments: Segments, used: int) -> bool:
+    """Whether the logs hold a topic or an ID from after the database's time. Their IDs are below `used`."""
+    return node is not None and (used > node.reserved_ids or any(number >= node.next_topic for number, _ in segments))
 
 
-def recover_log(disk: Disk, row: LogRow, segments: list[Segment], backlog: SpansRow) -> Torn | None:
+def recover_log(disk: Disk, row: LogRow, segments: list[Segment], backlog: SpansRow) -> tuple[Torn | None, int]:
     """Add to `row` and `backlog` what was appended after the last checkpoint, and set each segment's end.
 
-    Returns what follows that and cannot be read. No checkpoint knows of it, so no channel will miss it.
+    Returns what follows that and cannot be read, which no channel will miss since no checkpoint knows of it.
+    Returns too where the sequence of IDs stood after the last record that it read.
     """
+    used = 0
     end, size = row.end, row.bytes
     limit = torn = None
     for segment in reversed(segments):
@@ -78,6 +81,8 @@ def recover_log(disk: Disk, row: LogRow, segments: list[Segment], backlog: Spans
             if broken and limit is None and broken.positions.stop > row.end:
                 unknown = range(max(broken.positions.start, row.end), broken.positions.stop)
                 torn = attrs.evolve(broken, positions=unknown)
+            if last:
+                used = max(used, (last.first_id & SEQUENCE) + last.end - last.first)
             # Records past the next segment's start come from a write that failed.
             if last and last.end > row.end:
                 end = max(end, min(last.end, last.end if limit is None else limit))
@@ -90,7 +95,7 @@ def recover_log(disk: Disk, row: LogRow, segments: list[Segment], backlog: Spans
         backlog.spans.append((row.end, end))
         backlog.bytes += max(size - row.bytes, 0)
         row.end, row.bytes = end, max(size, row.bytes)
-    return torn
+    return torn, used
 
 
 def recover(disk: Disk) -> Recovered:
@@ -106,7 +111,12 @@ def recover(disk: Disk) -> Recovered:
         node, topics, orphans = rows.decode_all(state.read() if state.version or used else {})
         if orphans or (state.version and not node):
             raise DamagedState("rows are missing")
-        if is_outdated(node, segments):
+        tails = [
+            recover_log(disk, log, segments[topic.number, lane], topic.row.backlog[lane])
+            for topic in topics.values()
+            for lane, log in enumerate(topic.row.logs)
+        ]
+        if is_outdated(node, segments, max((sequence for _, sequence in tails), default=0)):
             raise DamagedState("it is older than the logs")
     except (sqlite3.Error, DamagedState, UnicodeError) as error:
         if state:
@@ -115,15 +125,11 @@ def recover(disk: Disk) -> Recovered:
             raise StartupError(f"cannot open the state database {database.NAME}: {error}") from None
         raise UnusableState(f"is damaged ({error})") from None
 
-    torn = [
-        recover_log(disk, log, segments[topic.number, lane], topic.row.backlog[lane])
-        for topic in topics.values()
-        for lane, log in enumerate(topic.row.logs)
-    ]
+    torn = [torn for torn, _ in tails if torn]
     leftovers += [name for name in sizes if name.endswith(f".log{UNFINISHED}")]
     for (number, _), files in segments.items():
         if node and number in node.deleted_topics:
             leftovers += [segment.name for segment in files]
         elif number not in topics:
             logger.warning("%s belongs to no known topic; `trio-nsqd check --repair` adopts it", files[0].name)
-    return Recovered(state, node, topics, segments, leftovers, list(filter(None, torn)), sizes.get(BALLAST, 0))
+    return Recovered(state, node, topics, segments, leftovers, torn, sizes.get(BALLAST, 0))

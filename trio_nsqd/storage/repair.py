@@ -11,7 +11,7 @@ from trio_nsqd.storage import database, rows
 from trio_nsqd.storage.check import Check
 from trio_nsqd.storage.database import Database
 from trio_nsqd.storage.disk import Disk
-from trio_nsqd.storage.ids import first_sequence
+from trio_nsqd.storage.ids import after_repair, first_sequence
 from trio_nsqd.storage.recovery import is_outdated
 from trio_nsqd.storage.rows import ChannelRow, LogRow, NodeRow, Page, Reserved, SavedTopic, SpansRow, TopicRow
 from trio_nsqd.storage.run import LANES
@@ -31,9 +31,9 @@ def repair(check: Check) -> Repaired:
     """`check` must have verified the folder."""
     node, topics = _salvage(check)
     deleted = node.deleted_topics if node else []
-    outdated = is_outdated(node, check.segments)
-    sequences = [contents.last_sequence for contents in check.contents.values()]
-    reserved = max(first_sequence(time.time_ns()), node.reserved_ids if node else 0, *sequences) + (1 << 32)
+    used = max((contents.last_sequence for contents in check.contents.values()), default=0)
+    outdated = is_outdated(node, check.segments, used)
+    reserved = after_repair(max(node.reserved_ids if node else 0, used) or first_sequence())
     next_topic = max([0, *topics, *deleted, node.next_topic if node else 0]) + 1
     changes: rows.Changes = {rows.NODE_KEY: NodeRow(reserved, next_topic, deleted, node.imported if node else None)}
     repaired = Repaired([], [])

@@ -17,7 +17,7 @@ from trio_nsqd.storage import database, rows
 from trio_nsqd.storage.cache import Cache
 from trio_nsqd.storage.disk import Disk, MemoryDisk
 from trio_nsqd.storage.health import Health
-from trio_nsqd.storage.ids import Ids, first_sequence
+from trio_nsqd.storage.ids import Ids, after_restart, first_sequence
 from trio_nsqd.storage.log import Log
 from trio_nsqd.storage.recovery import Recovered, recover
 from trio_nsqd.storage.rows import Changes, LogRow, NodeRow, SavedTopic, TopicRow
@@ -36,7 +36,7 @@ class Store:
         nursery: trio.Nursery,
         wall_clock: Callable[[], int],
     ) -> None:
-        node = found.node or NodeRow(first_sequence(wall_clock()))
+        node = found.node or NodeRow(first_sequence())
         self.saved = found.topics  # for the broker to take
         self.torn: Counter[int] = Counter()  # unreadable messages at the ends of logs, by topic
         self.imported = node.imported
@@ -45,7 +45,7 @@ class Store:
             disk=disk,
             nursery=nursery,
             cache=Cache(),
-            ids=Ids(options.node_id, node.reserved_ids),
+            ids=Ids(options.node_id, after_restart(node.reserved_ids)),
             health=Health(disk, options.min_free_disk, found.ballast_size),
             wall_clock=wall_clock,
             segment_size=options.max_bytes_per_file,
@@ -153,7 +153,8 @@ async def open_store(
         raise StartupError(f"cannot read the data folder: {error}") from None
     try:
         async with trio.open_nursery() as outer:
-            nursery = await outer.start(_shielded_nursery)
+            with trio.CancelScope(shield=True):  # a cancelled `start` would wait for that task, which nothing ends
+                nursery = await outer.start(_shielded_nursery)
             try:
                 store = Store(disk, found, options, nursery, wall_clock)
                 try:

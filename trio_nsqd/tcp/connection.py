@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import trio
 
+from trio_nsqd.broker.clock import grace
 from trio_nsqd.logs import logger
 from trio_nsqd.net.listeners import Peer
 from trio_nsqd.net.wire import Wire
@@ -41,6 +42,12 @@ async def serve_tcp(node: Node, stream: trio.abc.Stream, peer: Peer) -> None:
         await trio.aclose_forcefully(stream)
 
 
+def _with_flag(error: ClientError) -> ClientError:
+    """The parser knows the limit on a delay, but not what sets it."""
+    code, _, text = str(error).partition(" ")
+    return ClientError(code, f"{text} (--max-defer-timeout)") if text.startswith("DPUB timeout ") else error
+
+
 class Connection:
     def __init__(self, node: Node, stream: trio.abc.Stream, peer: Peer) -> None:
         options = node.options
@@ -71,7 +78,7 @@ class Connection:
             # No await here: cancellation at any point above must still return the consumer's messages.
             del self.node.clients[self._session]
             self.acks.abandon()
-            self._leave()
+            self._leave(stopping=trio.current_effective_deadline() == -math.inf)
             self.wire.release()
             self._parser.take_unread()
 
@@ -98,7 +105,7 @@ class Connection:
         self._parser.take_unread()
         await self.pump.flush()
 
-    def _leave(self) -> None:
+    def _leave(self, *, stopping: bool = False) -> None:
         """Settle the answers that have already arrived, then give back the rest."""
         session = self._session
         try:
@@ -108,11 +115,15 @@ class Connection:
                         self._held_up = None
                         if isinstance(command, Answer):
                             session.answer(command)
+                        elif command.verb == "CLS":
+                            session.excuse()
                     if not (data := self.wire.receive_nowait()):
                         break
                     self._parser.feed(data)
         finally:
             self._unreadable = True
+            if stopping:
+                session.excuse()
             session.leave()
 
     async def _read(self) -> None:
@@ -121,7 +132,7 @@ class Connection:
             try:
                 await self._run_commands()
             except ClientError as raised:
-                error, self._unreadable = raised, True
+                error, self._unreadable = _with_flag(raised), True
         self._heard = math.inf
         self._leave()
         await self.acks.wait()  # earlier publishes get their replies first
@@ -183,12 +194,15 @@ class Connection:
 
     async def _keep_time(self) -> None:
         """Send heartbeats, and drop a client that has stopped sending commands or reading."""
+        alarm, doubted = trio.current_time(), -math.inf
         while True:
             now, interval = trio.current_time(), self._session.terms.heartbeat
             patience = 2 * (interval or DEFAULT_HEARTBEAT)
             # With heartbeats off a client may be silent, but not in the middle of a command.
             heard = self._heard if interval or self._parser.mid_command else math.inf
             deadline = min(heard, self.pump.sending_since) + patience
+            if now >= deadline and deadline != doubted and (wait := grace(alarm, now)):
+                doubted, deadline = deadline, now + wait  # once; it also has that long to answer a heartbeat
             if now >= deadline:
                 verb = "sent no command" if heard + patience == deadline else "read nothing"
                 logger.info("client %s: dropped, having %s for %g s", self.peer, verb, patience)
@@ -197,5 +211,5 @@ class Connection:
                 self._last_heartbeat = now
                 if interval and self._parser.greeted and not self._handshaking:
                     self.pump.reply(frames.HEARTBEAT)
-            with trio.move_on_at(min(deadline, self._last_heartbeat + (interval or patience))):
+            with trio.move_on_at(alarm := min(deadline, self._last_heartbeat + (interval or patience))):
                 await self._retime.wait()

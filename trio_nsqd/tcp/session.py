@@ -80,7 +80,7 @@ class Session:
         if verb == "FIN":
             missing = channel.flight.finish(consumer, command.ids)
         elif verb == "REQ":
-            missing = channel.flight.requeue(consumer, command.ids, min(command.delay, self._options.max_req_timeout))
+            missing = channel.flight.requeue(consumer, command.ids, self._shortened(command.delay))
         else:
             missing = channel.flight.touch(consumer, command.ids)
         if not (missing or command.foreign_id):
@@ -90,12 +90,24 @@ class Session:
         reasons = reasons or [(command.foreign_id, _NOT_IN_FLIGHT)]
         return b"".join(frames.error(f"E_{verb}_FAILED {verb} {id} failed {reason}") for id, reason in reasons)
 
+    def _shortened(self, delay: float) -> float:
+        """As in nsqd, the client is not told."""
+        if delay > (longest := self._options.max_req_timeout):
+            text = "client %s: a REQ's delay of %g s was shortened to %g s, which is --max-req-timeout"
+            self._node.warn_rarely(text, self._connection.peer, delay, longest)
+        return min(delay, longest)
+
     def refill(self) -> None:
         """Let the channel use whatever room the commands so far have made."""
         if self.subscription:
             channel, consumer = self.subscription
             channel.review(consumer)
             channel.advance()
+
+    def excuse(self) -> None:
+        """From here on, a message that comes back is not one that its handler failed."""
+        if self.subscription:
+            self.subscription[1].leaving = True
 
     def leave(self) -> None:
         if self.subscription:
@@ -197,6 +209,7 @@ class Session:
         self._expect(State.SUBSCRIBED, "CLS")
         self.state = State.CLOSING
         self._set_ready(0)
+        self.excuse()
         self._reply(frames.CLOSE_WAIT)
 
     async def _nop(self, _: Command) -> None:
