@@ -223,7 +223,7 @@ def test_output_to_a_full_disk_is_one_line_and_a_failure(spawn):
             done = subprocess.run([*COMMAND, *arguments], stdout=full, stderr=subprocess.PIPE, timeout=60)
         assert (done.returncode, done.stderr.splitlines()[-1]) == (
             1,
-            b"trio-nsqd: cannot write the output: No space left on device",
+            b"trio-nsqd: [Errno 28] No space left on device",
         )
 
     fails("peek", "t", "c", "--state=dead", *daemon.tool_flags)

@@ -10,7 +10,6 @@ import trio
 import typer
 
 from trio_nsqd.cli.flags import variable
-from trio_nsqd.cli.output import say
 from trio_nsqd.logs import log_to_stderr, printable
 from trio_nsqd.options import Options, StartupError
 
@@ -65,19 +64,19 @@ def check(
             *(f"note: {note}" for note in checker.notes),
             *(f"problem: {p}" for p in checker.problems),
         ]:
-            say(printable(line))
-        say(f"{checker.messages} intact messages, finished or not; {len(checker.problems)} problems")
+            print(printable(line))
+        print(f"{checker.messages} intact messages, finished or not; {len(checker.problems)} problems")
         if checker.needs_repair and repair:
             repaired = rebuild(checker)
-            say("Rebuilt the state database. Every topic is paused.")
+            print("Rebuilt the state database. Every topic is paused.")
             if repaired.whole:
-                say(f"These lost no rows, so their channels carry on where they were: {', '.join(repaired.whole)}")
+                print(f"These lost no rows, so their channels carry on where they were: {', '.join(repaired.whole)}")
             if repaired.restarted:
-                say(f"These will deliver all that their files hold, finished or not: {', '.join(repaired.restarted)}")
-            say("Start the daemon, create any channel that is missing, and only then unpause each topic.")
+                print(f"These will deliver all that their files hold, finished or not: {', '.join(repaired.restarted)}")
+            print("Start the daemon, create any channel that is missing, and only then unpause each topic.")
         elif checker.problems:
             fix = "Run this again with --repair." if checker.needs_repair else "No repair is needed to start."
-            say(fix)
+            print(fix)
             raise typer.Exit(1)
 
 
@@ -102,10 +101,10 @@ def export(out: Annotated[Path, typer.Argument(metavar="OUT")], data_path: DataP
     log_to_stderr("warn")
     with _failing_as("export"):
         tally = trio.run(run).tally
-    say(f"exported {tally['written']} messages to {out}")
+    print(f"exported {tally['written']} messages to {out}")
     for key, caveat in _CAVEATS.items():
         if tally[key]:
-            say(f"note: {tally[key]} {caveat}")
+            print(f"note: {tally[key]} {caveat}")
     if tally["damaged"]:
         raise typer.Exit(1)
 

@@ -13,7 +13,6 @@ import typer
 from trio_nsqd import values
 from trio_nsqd.cli.api import call
 from trio_nsqd.cli.flags import UsageError
-from trio_nsqd.cli.output import say
 from trio_nsqd.cli.tail import for_terminal
 from trio_nsqd.cli.target import Target, tool
 
@@ -44,7 +43,7 @@ async def _show(target: Target, path: str, limit: int | None, every: bool, as_js
     while shown < wanted:
         page = await call(target, "GET", path, **query, limit=min(wanted - shown, _PAGE), after=after)
         if messages := page["messages"]:
-            say("\n".join(map(json.dumps if as_json else _line, messages)))
+            print("\n".join(map(json.dumps if as_json else _line, messages)))
         shown, after = shown + len(messages), page["next"]
         if after is None:
             break
@@ -91,7 +90,7 @@ async def dead(
             raise UsageError("--limit, --all and --json only show: --requeue and --empty act on all, or on one --id")
         path, done = ("/channel/dead/requeue", "requeued") if requeue else ("/channel/dead/empty", "discarded")
         answer = await call(target, "POST", path, topic=topic, channel=channel, id=id)
-        say(f"{done} {answer['count']}")
+        print(f"{done} {answer['count']}")
     elif requeue or id is not None:
         raise UsageError("give one of --requeue and --empty")
     else:
@@ -116,4 +115,4 @@ async def seek(
     switches = {"skip": skip or None, "dry_run": dry_run or None}
     moved = await call(target, "POST", "/channel/seek", topic=topic, channel=channel, to=to, **switches)
     report = "would replay {replayed}, and skip {skipped}" if dry_run else "replayed {replayed}, skipped {skipped}"
-    say(report.format_map(moved))
+    print(report.format_map(moved))

@@ -11,7 +11,6 @@ import typer
 
 from trio_nsqd import values
 from trio_nsqd.cli.api import call
-from trio_nsqd.cli.output import say
 from trio_nsqd.cli.target import Target, checked, tool
 from trio_nsqd.logs import printable
 
@@ -89,9 +88,9 @@ async def stat(
         lines = _table(list(_rows(queues, before, now - last if shown else 0)))
         if live:
             health = printable(stats["health"]) + (", draining" if stats.get("draining") else "")
-            say(_screen(f"{target.nsqd_http_address}  health: {health}", lines))
+            print(_screen(f"{target.nsqd_http_address}  health: {health}", lines), flush=True)
         elif shown:
-            say("\n".join(lines))
+            print("\n".join(lines), flush=True)
         if 0 < limit <= shown:
             return
         before, last = queues, now
