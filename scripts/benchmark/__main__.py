@@ -27,7 +27,8 @@ WHAT is one of:
 
 def _parser():
     lists = {key: table.rows for key, table in TABLES.items()} | {"scale": scale.SCENARIOS}
-    listing = [textwrap.fill(f"  {key}: {', '.join(names)}", subsequent_indent="    ") for key, names in lists.items()]
+    wrapper = textwrap.TextWrapper(initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)
+    listing = [wrapper.fill(f"{key}: {', '.join(names)}") for key, names in lists.items()]
     parser = argparse.ArgumentParser(
         "scripts/bench",
         description="Measure trio-nsqd. Run nothing else meanwhile.",

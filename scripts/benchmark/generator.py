@@ -78,12 +78,12 @@ class Generator:
         for _ in range(self._work.producers):
             self._library.add_producer(self._connect(http=self._verb.startswith("/")))
 
-    def add_consumers(self, each):
+    def add_consumers(self, each, ephemeral=False):
         """They take nothing until `set_ready`."""
         for topic in range(self._work.topics):
             for channel in range(self._work.channels):
                 for _ in range(each):
-                    client = self._connect(b"SUB t%d c%d\n" % (topic, channel))
+                    client = self._connect(b"SUB t%d c%d%b\n" % (topic, channel, b"#ephemeral" * ephemeral))
                     self._library.add_consumer(client, topic, channel)
 
     def set_ready(self, count):

@@ -41,8 +41,12 @@ def run(work, peer, seconds, profiler=None):
         result = Result(count / taken, outcome.p99_ms, cpu / taken, server.memory(), outcome.cpu_seconds / taken)
 
         if not work.consumers:
-            server.create(topics, channels)
-            generator.add_consumers(1)
+            # nsqd rewrites its list of all channels for each lasting one, which for a thousand takes many seconds.
+            # Redis has no ephemeral channels, and those of a strict nsqd hold nothing.
+            ephemeral = work.topics >= 1000 and peer.name not in ("redis", "strict")
+            if not ephemeral:
+                server.create(topics, channels)
+            generator.add_consumers(1, ephemeral)
         generator.set_ready(2500)
         generator.run()
         wait_for(lambda: not server.unfinished(), "the server to have nothing left to deliver", 10)
