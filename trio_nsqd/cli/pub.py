@@ -10,20 +10,24 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from itertools import accumulate
-from struct import Struct
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import trio
 import typer
 
 from trio_nsqd import values
-from trio_nsqd.cli.client import Connection, connect, sized
 from trio_nsqd.cli.flags import UsageError
-from trio_nsqd.cli.target import Target, ToolError, checked, tool, valid_name
+from trio_nsqd.cli.target import Target, ToolError, checked, explaining_client_errors, tool, valid_name
+from trio_nsqd.protocol.replies import Features
+
+if TYPE_CHECKING:  # the daemon imports this module too, and has no use for the client
+    from trio_nsqd.client.publish import Publish
+    from trio_nsqd.client.sender import Sender
 
 _READ_SIZE = 1 << 20
 _BATCH_SIZE = 128 << 10
-_size_field = Struct(">I").pack
+_MOST_PENDING = 4 << 20
+_TIMEOUT = 600.0  # long, for a slow link; heartbeats tell sooner if the daemon is gone
 
 
 def _read() -> bytes:
@@ -57,61 +61,69 @@ async def _lines(largest: int) -> AsyncGenerator[list[bytes], None]:
             return
 
 
-async def _given(messages: list[str]) -> AsyncGenerator[list[bytes], None]:
-    yield list(map(os.fsencode, messages))
+async def _given(messages: list[str], largest: int | None) -> AsyncGenerator[list[bytes], None]:
+    bodies = list(map(os.fsencode, messages))
+    if largest and max(map(len, bodies)) > largest:
+        raise ToolError(f"a message is longer than the daemon's --max-msg-size of {largest}")
+    yield bodies
+
+
+def _batches(bodies: list[bytes], limit: int) -> Iterator[list[bytes]]:
+    """Runs that fit `limit` with their size fields. A body that does not fit goes alone."""
+    ends = [0, *accumulate(map((4).__add__, map(len, bodies)))]
+    start = 0
+    while start < len(bodies):
+        end = max(bisect_right(ends, ends[start] + limit) - 1, start + 1)
+        yield bodies[start:end]
+        start = end
 
 
 class _Publisher:
-    """Sends without waiting for each OK, and counts the OKs as they come."""
+    """Submits without waiting for each OK, and counts the OKs as they come, up to the first failure."""
 
-    def __init__(self, connection: Connection, topic: str, delay: int) -> None:
+    def __init__(self, sender: "Sender", topic: str, delay: float, progress: Callable[[int, int], None]) -> None:
         self.acknowledged = 0
-        self.failure: ToolError | None = None
-        self._connection, self._topic, self._delay = connection, topic.encode(), delay
-        self._batch_size = min(_BATCH_SIZE, connection.features.get("max_body_size", _BATCH_SIZE) - 4)
-        self._unanswered: deque[tuple[int, int]] = deque()  # messages and bytes of each command
-        self._all_sent = False
+        self._sender, self._topic, self._delay, self._progress = sender, topic, delay, progress
+        self._pending: deque[tuple[Publish, int]] = deque()  # with the number of messages in each
+        self._pending_size = 0
+        self._counted = trio.Event()
+        self._reading = trio.CancelScope()
 
-    def _commands(self, bodies: list[bytes]) -> Iterator[bytes]:
-        if self._delay:
-            self._unanswered += ((1, len(body) + 1) for body in bodies)
-            line = b"DPUB %b %d\n" % (self._topic, self._delay)
-            yield b"".join([line + sized(body) for body in bodies])
-            return
-        sizes = list(map(len, bodies))
-        ends = [0, *accumulate(map((4).__add__, sizes))]
-        start = 0
-        while start < len(bodies):
-            end = max(bisect_right(ends, ends[start] + self._batch_size) - 1, start + 1)
-            count, size = end - start, ends[end] - ends[start]
-            self._unanswered.append((count, size - 3 * count))
-            pieces = [b""] * (2 * count)
-            pieces[0::2], pieces[1::2] = map(_size_field, sizes[start:end]), bodies[start:end]
-            head = b"MPUB %b\n%b%b" % (self._topic, _size_field(size + 4), _size_field(count))
-            yield b"".join([head if count > 1 else b"PUB %b\n" % self._topic, *pieces])
-            start = end
+    def _count(self) -> None:
+        while self._pending and (publish := self._pending[0][0]).done:
+            if publish.error:
+                self._reading.cancel()
+                break
+            _, count = self._pending.popleft()
+            self._pending_size -= publish.size
+            self.acknowledged += count
+            self._progress(publish.size - 4 - 3 * count, self.acknowledged)  # as lines, with their ends
+        self._counted.set()
 
-    async def send(self, source: AsyncGenerator[list[bytes], None], done: Callable[[], None]) -> None:
+    async def _wait(self, pending_size: int) -> None:
+        while self._pending_size > pending_size:
+            self._pending[0][0].check()
+            self._counted = trio.Event()
+            await self._counted.wait()
+
+    async def send(self, source: AsyncGenerator[list[bytes], None], features: Features) -> None:
+        from trio_nsqd.client.publish import Publish
+
+        limit = 0 if self._delay else min(_BATCH_SIZE, (features.max_body_size or _BATCH_SIZE) - 4)
         try:
-            async with aclosing(source):
-                async for bodies in source:
-                    for command in self._commands(bodies):
-                        await self._connection.send(command)
-        except ToolError as error:  # what went before it still deserves its count
-            self.failure = error
-        self._all_sent = True
-        if not self._unanswered:
-            done()
-
-    async def count(self, progress: Callable[[int, int], None]) -> None:
-        try:
-            while self._unanswered or not self._all_sent:
-                for _ in (await self._connection.receive())[0]:
-                    count, size = self._unanswered.popleft()
-                    self.acknowledged += count
-                    progress(size, self.acknowledged)
-        except ToolError as error:
-            self.failure = error
+            with self._reading:
+                async with aclosing(source):
+                    async for bodies in source:
+                        for batch in _batches(bodies, limit):
+                            publish = Publish(self._topic, batch, self._delay, self._count)
+                            self._pending.append((publish, len(batch)))
+                            self._pending_size += publish.size
+                            self._sender.submit(publish)
+                        await self._wait(_MOST_PENDING)
+        except ToolError:
+            await self._wait(0)  # what went before the bad line still deserves its count
+            raise
+        await self._wait(0)
 
 
 @contextmanager
@@ -145,19 +157,25 @@ async def pub(
 
     Lines end in LF or CRLF, and empty ones are skipped. The status is 0 only if all were acknowledged.
     """
+    from trio_nsqd.client.sender import Sender
+    from trio_nsqd.client.settings import Settings
+
     checked("topic", topic, valid_name)
-    delay = round(checked("--defer", defer, values.duration) * 1000)
+    delay = checked("--defer", defer, values.duration)
     if messages and not all(messages):
         raise UsageError("a message cannot be empty")
-    async with connect(target) as connection:
-        publisher = _Publisher(connection, topic, delay)
-        source = _given(messages) if messages else _lines(connection.features.get("max_msg_size", 1 << 20))
-        with _progress_bar(sys.stderr.isatty() and not messages and not os.isatty(0)) as progress:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(publisher.send, source, nursery.cancel_scope.cancel)
-                await publisher.count(progress)
-                nursery.cancel_scope.cancel()
-    if publisher.failure:
-        raise ToolError(f"{publisher.failure}. The first {publisher.acknowledged} messages were acknowledged")
+    with explaining_client_errors():
+        sender = Sender(target.checked_tcp_address(), _TIMEOUT, Settings(**target.client_options()))
+        async with sender.running():
+            features = await sender.wait_connected()
+            largest = features.max_msg_size
+            source = _given(messages, largest) if messages else _lines(largest or 1 << 20)
+            with _progress_bar(sys.stderr.isatty() and not messages and not os.isatty(0)) as progress:
+                publisher = _Publisher(sender, topic, delay, progress)
+                try:
+                    with explaining_client_errors():
+                        await publisher.send(source, features)
+                except ToolError as error:
+                    raise ToolError(f"{error}. The first {publisher.acknowledged} messages were acknowledged") from None
     if sys.stderr.isatty():
         print(f"published {publisher.acknowledged:,} to {topic}", file=sys.stderr)

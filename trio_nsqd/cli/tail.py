@@ -5,22 +5,20 @@ import os
 import secrets
 import select
 import signal
-import sys
 from bisect import bisect_right
-from contextlib import suppress
 from itertools import accumulate
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 import trio
 import typer
 
-from trio_nsqd.cli.client import Connection, connect, sized
-from trio_nsqd.cli.target import Target, ToolError, checked, tool, valid_name
+from trio_nsqd.cli.target import Target, ToolError, checked, explaining_client_errors, tool, valid_name
 from trio_nsqd.logs import printable
 
-_ID_SIZE = 16
-_PARTING_TIME = 5.0
+if TYPE_CHECKING:  # the daemon imports this module too, and has no use for the client
+    from trio_nsqd.client import Consumer, Message
+
+_MOST_AHEAD = 10_000
 _REPORT_EVERY = 0.5
 _SECONDS_AHEAD = 5
 _WRITE_SIZE = 16 << 10
@@ -33,18 +31,15 @@ def for_terminal(body: bytes) -> str:
 class _Printer:
     """Finishes a message only once its whole line has been written, however slowly the output is read."""
 
-    def __init__(self, connection: Connection, count: float) -> None:
+    def __init__(self, consumer: "Consumer", count: float) -> None:
         self.failure: OSError | None = None
-        self._connection, self._left = connection, count
-        self._receiving = trio.CancelScope()
+        self._consumer, self._left = consumer, count
         self._stop_by = math.inf
-        self._ready = self._written = 0
+        self._written = 0
 
-    def _window(self, pace: float) -> bytes:
+    def _set_window(self, pace: float) -> None:
         """Never ask for more than will be printed soon: the rest would lose an attempt for nothing."""
-        most = self._connection.features["max_rdy_count"]
-        before, self._ready = self._ready, int(min(self._left, most, max(pace * _SECONDS_AHEAD, 1)))
-        return b"RDY %d\n" % self._ready if self._ready != before else b""
+        self._consumer.set_max_in_flight(int(min(self._left, _MOST_AHEAD, max(pace * _SECONDS_AHEAD, 1))))
 
     def _write(self, data: memoryview) -> None:
         try:
@@ -54,8 +49,8 @@ class _Printer:
         except OSError as error:
             self.failure = error
 
-    async def _print(self, messages: list[bytes]) -> None:
-        lines = [message[_ID_SIZE:] for message in messages]
+    async def _print(self, messages: list["Message"]) -> None:
+        lines = [message.body for message in messages]
         if os.isatty(1):
             lines = [for_terminal(line).encode() for line in lines]
         data, self._written = memoryview(b"\n".join([*lines, b""])), 0
@@ -76,35 +71,23 @@ class _Printer:
                 finished += len(printed)
                 self._left -= len(printed)
                 elapsed = trio.current_time() - started
-                window = self._window(finished / elapsed if elapsed > _REPORT_EVERY else math.inf)
-                fins = b"".join([b"FIN %.16b\n" % message for message in printed])
-                await self._connection.send(window + fins or b"NOP\n")
+                self._set_window(finished / elapsed if elapsed > _REPORT_EVERY else math.inf)
+                for message in printed:
+                    message.finish()
                 if last:
                     nursery.cancel_scope.cancel()
 
     async def run(self) -> None:
-        await self._connection.send(self._window(math.inf))
-        while self._left and not self.failure and self._stop_by == math.inf:
-            with trio.CancelScope() as self._receiving:
-                _, messages = await self._connection.receive()
-            if not self._receiving.cancelled_caught:
-                await self._print(messages[: int(min(self._left, len(messages)))])
-
-    async def confirm(self) -> None:
-        """CLOSE_WAIT comes only after the FINs have been settled."""
-        with trio.move_on_after(_PARTING_TIME), suppress(ToolError):
-            await self._connection.send(b"CLS\n")
-            while not (await self._connection.receive())[0]:
-                pass
-            if late := self._connection.late_fins:
-                print(f"warning: {late} messages timed out before they were printed, and come twice", file=sys.stderr)
-            return
-        raise ToolError("the daemon did not confirm the last FINs, so some printed messages may come again")
+        self._set_window(math.inf)
+        while self._left and not self.failure:
+            if not (messages := await self._consumer.receive_many(int(min(self._left, _MOST_AHEAD)))):
+                return
+            await self._print(messages)
 
     async def stop_on_signal(self) -> None:
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             async for _ in signals:
-                self._receiving.cancel()
+                self._consumer.stop()
                 self._stop_by = min(self._stop_by, trio.current_time() + _REPORT_EVERY)
 
 
@@ -120,22 +103,19 @@ async def tail(
     Without --channel it only watches: real channels, even those not made yet, miss nothing. With
     --channel it finishes exactly what it prints.
     """
+    from trio_nsqd.client import open_consumer
+
     checked("topic", topic, valid_name)
     name = checked("--channel", channel, valid_name) if channel else f"tail-{secrets.token_hex(4)}#ephemeral"
-    async with connect(target, watch_only=not channel) as connection:
-        if not channel and "trio_nsqd_version" not in connection.features:
-            raise ToolError("this daemon is not trio-nsqd, so watching could use up its backlog; pass --channel")
-        # Output may be read slowly, as by `less`, so take all the time that the daemon allows.
-        if (longest := connection.features["max_msg_timeout"]) > max(connection.features["msg_timeout"], 1000):
-            patient = connection.identity | {"msg_timeout": longest}
-            await connection.ask(b"IDENTIFY\n" + sized(msgspec.json.encode(patient)))
-        await connection.ask(f"SUB {topic} {name}\n".encode())
-        printer = _Printer(connection, count or math.inf)
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(printer.stop_on_signal)
-            await printer.run()
-            if channel:
-                await printer.confirm()
-            nursery.cancel_scope.cancel()
+    options = target.client_options()
+    options["identify"] = {"watch_only": not channel}
+    with explaining_client_errors():
+        async with open_consumer(topic, name, nsqd=target.checked_tcp_address(), **options) as consumer:
+            printer = _Printer(consumer, count or math.inf)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(printer.stop_on_signal)
+                with explaining_client_errors():  # before the nursery makes a group of it
+                    await printer.run()
+                nursery.cancel_scope.cancel()
     if printer.failure and not isinstance(printer.failure, BrokenPipeError):
         raise ToolError(f"cannot write: {printer.failure.strerror}")

@@ -1,17 +1,23 @@
 """What the tools share: the flags that say how to reach the daemon, and how they fail."""
 
 import inspect
+import os
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import attrs
 import trio
 import typer
 
+from trio_nsqd import values
 from trio_nsqd.cli.flags import UsageError, variable
 from trio_nsqd.protocol import names
+
+if TYPE_CHECKING:
+    from trio_nsqd.client import ConnectionOptions
 
 TIMEOUT = 10.0
 
@@ -57,6 +63,25 @@ class Target:
             raise ToolError(f"cannot load the TLS files: {error}") from None
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         return context
+
+    def checked_tcp_address(self) -> str:
+        return str(checked("address", self.nsqd_tcp_address, values.listen_address))
+
+    def client_options(self) -> "ConnectionOptions":
+        """A tool does not reconnect: it ends, and says how far it got."""
+        return {"tls": self.tls_context(), "auth_secret": os.fsencode(self.auth_secret or ""), "fail_fast": True}
+
+
+@contextmanager
+def explaining_client_errors() -> Iterator[None]:
+    """Turn the client's errors into ToolError, with flags in place of its arguments."""
+    from trio_nsqd.client import Error
+
+    try:
+        yield
+    except Error as error:
+        text = str(error).replace("auth_secret", f"--auth-secret or {variable('auth-secret')}")
+        raise ToolError(f"{text} (--nsqd-tcp-address)" if text.startswith("cannot connect") else text) from None
 
 
 def tool(function: Callable[..., Awaitable[None]]) -> Callable[..., None]:
