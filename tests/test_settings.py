@@ -11,7 +11,7 @@ from trio_nsqd.cli import serve
 from trio_nsqd.cli.flags import UsageError, load_arguments, variable
 from trio_nsqd.options import FLAGS, Options
 
-from .process import COMMAND, eventually
+from .process import COMMAND, eventually, run
 
 
 def load(*arguments, **environ):
@@ -80,6 +80,13 @@ def test_a_leading_zero_is_octal_only_in_a_flag_as_in_nsqd(tmp_path):
     assert load(f"--config={config}") == load(TRIO_NSQD_MAX_MSG_SIZE="02000000") == expected
     options, (warning,) = load("--max-msg-size=02000000", "--log-prefix=010")
     assert (options.max_msg_size, options.log_prefix) == (524288, "010") and "octal: 524288" in warning
+
+
+@pytest.mark.parametrize(("name", "cause"), [("données", "set LC_ALL"), ("a\\u0000b", "no NUL")])
+def test_a_path_that_no_file_can_have_is_named(tmp_path, name, cause):
+    (config := tmp_path / "nsqd.cfg").write_text(f'data_path = "{tmp_path}/{name}"', "utf-8")
+    status, _, errors = run("systemd", "--", f"--config={config}", env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"})
+    assert status == 2 and "data_path" in errors and cause in errors
 
 
 def test_warnings_are_logged_in_the_chosen_format_at_start_and_reload(spawn):

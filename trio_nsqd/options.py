@@ -70,7 +70,7 @@ def _log_level(value: object) -> str:
 LOG_LEVELS = ("debug", "info", "warn", "error", "fatal")
 
 TEXT = Kind("TEXT", values.text)
-PATH = Kind("PATH", values.text)
+PATH = Kind("PATH", values.path)
 SWITCH = Kind("true|false", values.boolean, bare=True)
 COUNT = Kind("N", values.integer())
 PORT = Kind("PORT", values.integer(0, 65535))

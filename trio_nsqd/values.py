@@ -21,6 +21,15 @@ def text(value: object) -> str:
     return str(value)
 
 
+def path(value: object) -> str:
+    try:
+        if b"\0" in os.fsencode(text(value)):
+            raise ValueError("expected a path with no NUL in it")
+    except UnicodeError:
+        raise ValueError("this locale cannot spell it; set LC_ALL=C.UTF-8") from None
+    return text(value)
+
+
 def boolean(value: object) -> bool:
     spelling = str(value).lower()
     if spelling not in ("1", "t", "true", "0", "f", "false"):
@@ -135,7 +144,7 @@ def remote_address(value: object) -> str:
 
 
 def listen_address(value: object) -> str:
-    address = text(value)
+    address = path(value)
     if not split_address(address) and re.fullmatch(r"[0-9.]+|localhost", address):
         raise ValueError(f"expected HOST:PORT, or a socket's path such as ./{address}")
     return address
