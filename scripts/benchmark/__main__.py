@@ -4,13 +4,14 @@ import argparse
 import json
 import resource
 import shutil
+import sys
 import textwrap
 from functools import partial
 from pathlib import Path
 
 import attrs
 
-from . import chart, peers, scale, soak, tools
+from . import chart, failures, peers, scale, soak, tools
 from .compare import Comparison
 from .workloads import TABLES
 
@@ -115,11 +116,13 @@ def main():
     try:
         for step in steps:
             step()
-    finally:  # a row that fails does not cost those before it
+    finally:  # an interrupted run keeps what it has
         if arguments.json:
             arguments.json.write_text(json.dumps([attrs.asdict(row) for row in comparison.rows], indent=1))
         if arguments.chart:
             arguments.chart.write_text(chart.draw(comparison.rows))
+    if failures.titles:
+        sys.exit(f"These failed: {'; '.join(failures.titles)}")
 
 
 main()

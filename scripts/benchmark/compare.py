@@ -5,7 +5,7 @@ from functools import partial
 
 import attrs
 
-from . import trial
+from . import failures, trial
 
 _DURABLE = ("redis", "strict")  # the peers that make the promise of our defaults
 
@@ -38,9 +38,10 @@ class Comparison:
         columns = _columns(next(iter(workloads.values())).figure, peers)
         print(f"\n### {title}\n\n| Work | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}", flush=True)
         for name, work in workloads.items():
-            row = Row(title, name, work, self._measure(work, tuple(peer for peer in peers if peer.can_do(work))))
-            self.rows.append(row)
-            print(f"| {work.title} | {' | '.join(cell(row) for cell in columns.values())} |", flush=True)
+            with failures.reported(work.title):
+                row = Row(title, name, work, self._measure(work, tuple(peer for peer in peers if peer.can_do(work))))
+                self.rows.append(row)
+                print(f"| {work.title} | {' | '.join(cell(row) for cell in columns.values())} |", flush=True)
 
     def _measure(self, work, peers):
         if (work, peers) not in self._measured:

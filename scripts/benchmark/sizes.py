@@ -53,7 +53,8 @@ def backlog(scale):
         server.stop(signal.SIGKILL)
         figures["back up after kill -9, ms"] = server.start() * 1000
         assert (channel(server)["depth"], channel(server, "big")["depth"]) == (count, int(600 * scale))
-        figures["seek, ms"] = timed(lambda: server.request("POST", f"/channel/seek?topic=t&channel=c&to={middle}"))
+        seek = f"/channel/seek?topic=t&channel=c&to={middle}&skip=true"
+        figures["seek, ms"] = timed(lambda: server.request("POST", seek))
         assert channel(server)["depth"] == count // 2
         with longest_pause(server, figures, "emptying and deleting"):
             server.request("POST", "/channel/empty?topic=t&channel=c")
