@@ -7,7 +7,7 @@ import sqlite3
 
 import trio
 
-from trio_nsqd.storage.disk import MemoryDisk
+from trio_nsqd.disk.disk import Disk
 
 SECTOR = 64  # small, so that small records tear
 
@@ -26,15 +26,15 @@ class File(bytearray):
             self.durable[start : start + len(part)] = part
 
 
-class FakeDisk(MemoryDisk):
+class FakeDisk(Disk):
     def __init__(self, seed=0):
-        super().__init__()
+        self.files = {}
         self.rng = random.Random(seed)
         self.latency = 0.001  # of a job, at most
         self.capacity = 1 << 40
         self.cached = 1.0  # the share of reads that need no waiting
         self.before = lambda call, name: None  # may raise OSError, or take a crash image
-        self.calls = []
+        self.calls, self.bytes_read = [], 0
         self._durable_names, self._name_changes = {}, []
         self._sql, self._database = None, b""
 
@@ -58,6 +58,14 @@ class FakeDisk(MemoryDisk):
             finally:
                 await trio.sleep(self.latency * self.rng.uniform(0.25, 0.5))
 
+    def _file(self, name):
+        if name not in self.files:
+            raise FileNotFoundError(errno.ENOENT, "No such file", name)
+        return self.files[name]
+
+    def sizes(self):
+        return {name: len(data) for name, data in self.files.items()}
+
     def create(self, name):
         self._note("create", name)
         self.files[name] = File()
@@ -80,7 +88,8 @@ class FakeDisk(MemoryDisk):
         if not wait and self.rng.random() >= self.cached:
             raise BlockingIOError
         self._note("read", name)
-        return super().read(name, offset, size)
+        self.bytes_read += len(data := bytes(self._file(name)[offset : offset + size]))
+        return data
 
     def sync(self, name):
         file = self._file(name)
@@ -97,18 +106,23 @@ class FakeDisk(MemoryDisk):
     def rename(self, name, new_name):
         self._note("rename", name)
         self._name_changes.append({name: None, new_name: self._file(name)})
-        super().rename(name, new_name)
+        self.files[new_name] = self.files.pop(name)
 
     def remove(self, name):
         self._note("remove", name)
         self._name_changes.append({name: None})
-        super().remove(name)
+        self.files.pop(name, None)
 
     def free(self):
         return self.capacity - sum(map(len, self.files.values()))
 
     def logs(self):
         return sorted(name for name in self.files if name.endswith(".log"))
+
+    def journals(self):
+        return sorted(
+            (name for name in self.files if name.endswith(".journal")), key=lambda name: int(name.split("-")[0])
+        )
 
     def connect(self, name):
         """SQLite is trusted to commit atomically and durably, so a crash image is all that it has committed."""

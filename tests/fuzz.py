@@ -3,6 +3,10 @@
 import random
 import zlib
 
+from trio_nsqd.log.records import header
+from trio_nsqd.log.segment import Segment
+from trio_nsqd.model.lanes import LANE_LENGTH
+from trio_nsqd.model.run import Run
 from trio_nsqd.net.deflate import Deflate
 from trio_nsqd.net.snappy import Snappy
 from trio_nsqd.protocol import frames
@@ -10,9 +14,8 @@ from trio_nsqd.protocol.bodies import Limits
 from trio_nsqd.protocol.commands import Answer, Publish
 from trio_nsqd.protocol.errors import ClientError
 from trio_nsqd.protocol.parser import Parser
-from trio_nsqd.storage.disk import MemoryDisk
-from trio_nsqd.storage.run import LATER, Run
-from trio_nsqd.storage.segment import Segment
+
+from .fake_disk import FakeDisk
 
 LIMITS = Limits(message_size=100, body_size=300, defer_ms=10_000)
 
@@ -79,30 +82,31 @@ def deflate_agrees_with_zlib(data, step):
 
 def write_segment(batches, first=0):
     """A disk, a segment with a record for each batch, and each record's end in the file."""
-    disk, segment, ends, size = MemoryDisk(), Segment(1, first, 0, salt=0x9E3779B97F4A7C15), [], 0
-    disk.put(segment.name, [segment.header("t")])
+    disk, segment, ends, size = FakeDisk(), Segment(1, first, 0, salt=0x9E3779B97F4A7C15), [], 0
+    disk.put(segment.name, [header("t")])
     for bodies in batches:
         at, id = segment.end, 1 + segment.end - first
         data, sizes = frames.messages(bodies, id, 5)
-        run = Run(at, at + len(bodies), id, size, sizes, [7] * len(bodies) if first >= LATER else (), data)
-        chunks, end = segment.encode([run])
+        run = Run(at, id, size, sizes, [7] * len(bodies) if first >= LANE_LENGTH else (), data)
+        chunks, stops = segment.encode([run])
         disk.write(segment.name, segment.size, chunks)
-        segment.grow(run.end, end)
-        ends.append(end)
+        segment.grow([run], stops)
+        segment.reach(run.end)
+        ends += stops
         size += sum(sizes)
     segment.forget_marks()
     return disk, segment, ends
 
 
 def damage_costs_only_the_damaged_records(batches, blots, cut, deferred):
-    disk, segment, ends = write_segment(batches, LATER * deferred)
+    disk, segment, ends = write_segment(batches, LANE_LENGTH * deferred)
     file = disk.files[segment.name]
     original = bytes(file)
     for offset, blot in blots:
         at = offset % len(file)
         file[at : at + len(blot)] = blot[: len(file) - at]
     del file[len(file) - cut % len(file) :]
-    spans = zip([len(segment.header("t")), *ends], ends, strict=False)
+    spans = zip([len(header("t")), *ends], ends, strict=False)
     intact = [file[start:end] == original[start:end] for start, end in spans]
     expected = [body if whole else None for bodies, whole in zip(batches, intact, strict=True) for body in bodies]
     indexes = list(range(len(expected)))

@@ -18,17 +18,32 @@ from trio_nsqd.tcp.connection import serve_tcp
 
 from . import wire
 from .fake_disk import FakeDisk
+from .memory import MemorySelector, stream_pair
 
 MOMENT = 0.02  # enough for the fake disk to do all it has been asked
 LOCAL = Peer("127.0.0.1", 50000)
 YEAR_2027 = 1_798_761_600
 
 
+class ClientWire(Wire):
+    """The daemon's TLS and compression, for a client that reads by waiting."""
+
+    async def receive(self):
+        while (data := self._stack.read()) is None:
+            if not (data := await self.stream.receive_some()):
+                return b""
+            self._stack.feed(data)
+        return data
+
+    async def send(self, data):
+        await self.stream.send_all(self._stack.encode(data) if data else data)
+
+
 class Client:
     """Reads in the background, once told to, and keeps what has come."""
 
     def __init__(self, stream, scope):
-        self.wire, self.server_scope = Wire(stream), scope
+        self.wire, self.server_scope = ClientWire(stream), scope
         self.replies, self.messages, self.closed = [], [], False
         self.answers_heartbeats = True
         self._buffer = bytearray()
@@ -125,6 +140,7 @@ class Rig:
         self.options = Options()
         self.wall_offset = YEAR_2027
         self.node = None
+        self.lending = True  # whether readers lend their handlers to a poller, as on Linux
 
     def wall_ns(self):
         return round((trio.current_time() + self.wall_offset) * 1e6) * 1000
@@ -136,8 +152,10 @@ class Rig:
 
     async def _serve(self, task_status):
         self._stopped = stopped = trio.Event()
+        self._selector = MemorySelector()
+        node = open_node(self.options, self.disk, self.wall_ns, self._selector if self.lending else None)
         with trio.CancelScope() as self._scope:
-            async with open_node(self.options, self.disk, self.wall_ns) as (self.node, self._connections):
+            async with node as (self.node, self._connections):
                 task_status.started()
                 await trio.sleep_forever()
         stopped.set()
@@ -161,7 +179,8 @@ class Rig:
 
     def dial(self, serve=serve_tcp, peer=LOCAL, lockstep=False):
         """A client that does not read yet. With `lockstep`, the daemon's writes wait for it."""
-        ours, theirs = trio.testing.lockstep_stream_pair() if lockstep else trio.testing.memory_stream_pair()
+        ours, theirs = stream_pair(*((4096, 0) if lockstep else ()))
+        self._selector.know(theirs)
         scope = trio.CancelScope()
 
         async def handle(node):

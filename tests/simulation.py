@@ -106,7 +106,7 @@ class Simulation:
         self.rig.disk, self.image, self.publishers, self.balances = image or self.rig.disk, None, [], {}
         self.rig.disk.before = self.on_disk_call
         await self.rig.start()
-        torn = self.rig.node.statistics().dropped["torn"]
+        torn = self.rig.node.broker.dropped["torn"]
         assert self.may_be_torn or not torn, "a log that was left whole is said to be torn"
         self.may_be_torn = bool(torn)  # it is found again until a checkpoint has passed it
 
@@ -334,7 +334,7 @@ class Simulation:
     # Checks
 
     def check_for_gaps(self):
-        assert self.may_be_damaged or not self.rig.node.statistics().dropped["damaged"], "a log has a gap"
+        assert self.may_be_damaged or not self.rig.node.broker.dropped["damaged"], "a log has a gap"
 
     async def peek(self, stats):
         """It shows only a channel's own unfinished messages, and all its dead letters."""

@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import threading
+import time
 from functools import partial
 
 import pytest
@@ -13,6 +14,7 @@ import trio.testing
 from trio_nsqd.daemon import Options, open_daemon, open_node
 
 from . import wire
+from .memory import MemorySelector
 from .process import request
 from .rig import open_rig
 from .test_nsqd_data import ORDERS, WAITING, unpack
@@ -72,7 +74,7 @@ def test_during_a_recovery():
     crashed = trio.run(crashed_disk, clock=virtual())
     for step in itertools.count():
         disk = crashed.after_kill()
-        cancelled = was_cancelled(partial(open_node, Options(), disk), step, virtual())
+        cancelled = was_cancelled(partial(open_node, Options(), disk, time.time_ns, MemorySelector()), step, virtual())
         assert trio.run(contents, disk, clock=virtual()) == [
             b"after the checkpoint",
             b"deferred",

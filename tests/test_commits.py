@@ -6,8 +6,8 @@ import statistics
 import pytest
 import trio
 
-from trio_nsqd.storage.gathering import Gathering
-from trio_nsqd.storage.health import Health
+from trio_nsqd.disk.health import Health
+from trio_nsqd.log.gathering import Gathering
 
 from . import wire
 
@@ -111,7 +111,7 @@ async def test_nothing_comes_back_from_a_files_earlier_use(idle_rig, how):
     assert b"99.xxx" in rig.disk.files[rig.disk.logs()[-1]]
     await getattr(rig, how)()
     assert wire.bodies(await rig.drain()) == [b"new"]
-    assert not any(rig.node.statistics().dropped.values())
+    assert not any(rig.node.broker.dropped.values())
 
 
 async def test_a_file_whose_sync_failed_is_not_reused(idle_rig):

@@ -79,7 +79,7 @@ async def test_pipelined_publishes_share_syncs_up_to_a_bound(rig):
     for body in wire.numbered(300, 50_000):
         await client.write(wire.pub("t", body))
     await trio.sleep(1)
-    assert 4 << 20 > rig.node.broker.store.volume.staged_bytes - (1 << 20) > 1 << 20
+    assert 4 << 20 > rig.node.broker.topics["t"].pending_bytes - (1 << 20) > 1 << 20
     await trio.sleep(100)
     assert client.replies == ["OK"] * 300
     assert rig.disk.calls.count("sync") < 12
@@ -136,6 +136,6 @@ async def test_a_clients_text_cannot_forge_a_line(rig, caplog):
 async def test_a_bug_in_a_handler_ends_that_connection_alone(rig, monkeypatch):
     await rig.publish([b"x"])
     unlucky, other = await rig.consumer(), await rig.consumer()
-    monkeypatch.setattr(Session, "other", None)
+    monkeypatch.setattr(Session, "_run_other", None)
     await unlucky.say(b"NOP\n")
     assert unlucky.closed and wire.bodies(other.messages) == [b"x"]

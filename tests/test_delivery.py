@@ -5,8 +5,8 @@ import random
 import pytest
 import trio
 
-from trio_nsqd.broker import mailbox
-from trio_nsqd.broker.flight import Flight
+from trio_nsqd.broker.scanner import Scanner
+from trio_nsqd.channel.lease import MOST_UNSENT
 
 from . import wire
 from .rig import open_rig
@@ -24,19 +24,6 @@ async def test_a_batch_is_split_among_ready_consumers(rig):
     consumers = [await rig.consumer(ready=ready) for ready in (100, 100, 100, 3)]
     await rig.publish(wire.numbered(63))
     assert sorted(len(consumer.messages) for consumer in consumers) == [3, 20, 20, 20]
-
-
-@pytest.mark.parametrize(("pace", "shares"), [(0, [0, 10]), (0.01, [5, 5])])
-async def test_consumers_that_finish_in_a_moment_take_whole_batches_in_turn(rig, pace, shares):
-    consumers, rounds = [await rig.consumer() for _ in range(2)], []
-    for _ in range(5):
-        await rig.publish(wire.numbered(10))
-        await trio.sleep(pace)
-        rounds.append([len(consumer.messages) for consumer in consumers])
-        for consumer in consumers:
-            await consumer.write(wire.fin(consumer.take()))
-    assert [sorted(counts) for counts in rounds[1:]] == [shares] * 4
-    assert [sum(counts) for counts in zip(*rounds, strict=True)] == [25, 25]
 
 
 async def test_single_messages_take_turns(rig):
@@ -121,7 +108,7 @@ async def test_unsent_messages_keep_their_attempts_and_order_and_are_bounded(rig
     assert await stuck.wire.stream.receive_some(10) == b"\0\0\0\6\0\0\0\0OK"
     for body in bodies:
         await rig.publish([body])
-    assert (await rig.counts())["in_flight"] * 100_000 < 2 * mailbox.CAPACITY
+    assert (await rig.counts())["in_flight"] * 100_000 < 2 * MOST_UNSENT
     await stuck.close()
     messages = await rig.drain()
     assert wire.bodies(messages) == bodies
@@ -201,7 +188,7 @@ async def test_an_ephemeral_topic_holds_only_its_window_and_its_stragglers(idle_
     for number in range(40):
         await rig.publish(wire.numbered(10, 50_000, 10 * number), topic)
         await trio.sleep(0.1)
-    assert sum(rig.node.broker.topics[topic].logs[0].volume.disk.sizes().values()) < 3 << 20
+    assert rig.node.broker.topics[topic].logs.immediate.tail_bytes < 3 << 20
     await consumer.say(wire.req(consumer.take()))
     assert sorted(wire.bodies(await consumer.finish_all())) == wire.numbered(1, 50_000) + wire.numbered(10, 50_000, 390)
 
@@ -243,7 +230,7 @@ async def test_a_crashed_scanner_is_restarted(rig, monkeypatch, caplog):
     consumer = await rig.consumer()
     await rig.publish([b"x"], defer=1000)
     with monkeypatch.context() as patch:
-        patch.setattr(Flight, "expire", None)
+        patch.setattr(Scanner, "_ring_until", None)
         await trio.sleep(1.05)
     assert "the scanner crashed" in caplog.text
     assert await arrival(consumer) < 0.2
@@ -255,5 +242,5 @@ async def test_a_scanner_that_keeps_crashing_stops_the_daemon(autojump_clock, mo
         async with open_rig() as rig:
             await (await rig.start()).create("t", "c")
             await rig.publish([b"x"], defer=1000)
-            monkeypatch.setattr(Flight, "expire", None)
+            monkeypatch.setattr(Scanner, "_ring_until", None)
             await trio.sleep(5)

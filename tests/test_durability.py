@@ -4,14 +4,14 @@ import errno
 
 import pytest
 import trio
-
-from trio_nsqd.integrations.lookupd import Lookupds
-from trio_nsqd.options import StartupError
 from trio_nsqd.storage import database, ids, reclaim
-from trio_nsqd.storage.check import Check
-from trio_nsqd.storage.folder import SUBFOLDER, open_folder
-from trio_nsqd.storage.recovery import recover
-from trio_nsqd.storage.repair import repair
+
+from trio_nsqd.disk.folder import SUBFOLDER, open_folder
+from trio_nsqd.integrations.lookupd import Lookupds
+from trio_nsqd.log.recovery import recover
+from trio_nsqd.offline.check import Check
+from trio_nsqd.offline.repair import repair
+from trio_nsqd.options import StartupError
 
 from . import wire
 

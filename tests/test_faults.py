@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from trio_nsqd.storage.folder import SUBFOLDER
+from trio_nsqd.disk.folder import SUBFOLDER
 
 from . import wire
 from .process import ANY_PORT, COMMAND, Client, eventually, in_namespace, request, run

@@ -279,7 +279,7 @@ async def test_seek_back_over_many_held_messages_keeps_the_cap_exact(idle_rig):
         await rig.publish(wire.numbered(300, 10), defer=delay)
     assert len(await rig.drain()) == 300
     assert await rig.ok(f"POST /channel/seek?{C}&to=earliest") == {"replayed": 300, "skipped": 0}
-    assert rig.node.broker.topics["t"].channels["c"].waiting_bytes == 6000
+    assert rig.node.broker.topics["t"].channels["c"].unfinished_bytes == 6000
 
 
 async def test_ttl_catches_a_stale_message_behind_a_fresh_one(idle_rig):

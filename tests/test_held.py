@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
-
 from trio_nsqd.broker.held import Held
-from trio_nsqd.storage.entries import DEAD, DEFERRED, READY, STATE, pack, size_of, time_of
+
+from trio_nsqd.model.entries import DEAD, DEFERRED, READY, STATE, pack, size_of, time_of
 
 
 @given(st.randoms(use_true_random=True))

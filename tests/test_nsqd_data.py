@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from trio_nsqd.storage import nsqd_format
-from trio_nsqd.storage.folder import SUBFOLDER
-from trio_nsqd.storage.nsqd_import import ORIGINALS
+from trio_nsqd.disk.folder import SUBFOLDER
+from trio_nsqd.offline import nsqd_format
+from trio_nsqd.offline.nsqd_import import ORIGINALS
 
 from . import wire
 from .process import ANY_PORT, eventually, nsq_program, run
@@ -99,7 +99,7 @@ def test_what_a_crashed_nsqd_left_is_imported(sample, spawn):
 DYING = """
 import itertools, os, sys, trio
 from trio_nsqd import Options, open_daemon
-from trio_nsqd.storage.database import Database
+from trio_nsqd.state.database import Database
 
 def run(folder, fuse):
     calls = itertools.count()
@@ -113,8 +113,8 @@ def run(folder, fuse):
     return trio.run(main)
 
 QUEUES = {
-    "billing": lambda broker: broker.topics["orders"].channels["billing"].depth,
-    "audit": lambda broker: broker.topics["orders"].channels["audit"].depth,
+    "billing": lambda broker: broker.topics["orders"].channels["billing"].unfinished_count,
+    "audit": lambda broker: broker.topics["orders"].channels["audit"].unfinished_count,
     "orders": lambda broker: broker.topics["orders"].depth,
 }
 for fuse, folder in enumerate(sys.argv[1:]):
@@ -193,7 +193,7 @@ def test_format_1_still_opens(tmp_path, spawn):
     daemon = spawn(data=unpack("format-1.tar.gz", tmp_path / "data"))
     assert daemon.ok("GET /topic/config?topic=t")["max_bytes"] == 1 << 20
     assert daemon.channel()["dead_count"] == 1 and daemon.channel("paused")["paused"]
-    expected = [(b"deferred", 1), (b"in flight", 2), (b"ready", 1), (b"requeued", 2), (b"uncheckpointed", 1)]
+    expected = [(b"deferred", 1), (b"in flight", 1), (b"ready", 1), (b"requeued", 2), (b"uncheckpointed", 1)]
     assert sorted((message.body, message.attempts) for message in daemon.drain()) == expected
     daemon.ok("POST /channel/dead/requeue?topic=t&channel=c")
     assert wire.bodies(daemon.drain()) == [b"dead"]

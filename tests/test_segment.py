@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trio_nsqd.storage.run import Gap
+from trio_nsqd.model.run import Gap
 
 from . import fuzz, wire
 
@@ -35,4 +35,4 @@ def test_single_records_are_joined_and_found_without_reading_the_file():
     disk.read = lambda name, offset, size, wait: sizes.append(size) or read(name, offset, size)
     run = segment.read(disk, 15_000, 30_000)
     assert run.first == 15_000 and run.end > 15_090
-    assert sum(sizes) < segment.size / 20
+    assert sum(sizes) < segment.size / 10

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 import pytest
 import trio
-
+from trio_nsqd.appender import Appender
 from trio_nsqd.broker.flight import Flight
+
 from trio_nsqd.broker.topic import Topic
-from trio_nsqd.storage.appender import Appender
 
 from .fake_disk import FakeDisk
 from .simulation import simulate

@@ -10,18 +10,16 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.x509.oid import NameOID
 
-from trio_nsqd.net.wire import Wire
-
 from . import wire
 from .auth_server import AuthServer
 from .process import Client
-from .rig import exchange
+from .rig import ClientWire, exchange
 
 BEARER = {"Authorization": "Bearer s3cret"}
 
 
 def https(rig, context):
-    return Wire(trio.SSLStream(rig.dial_http(secure=True).stream, context, server_hostname="localhost"))
+    return ClientWire(trio.SSLStream(rig.dial_http(secure=True).stream, context, server_hostname="localhost"))
 
 
 def issue_with_names(authority, path, names):

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 
 from trio_nsqd.net.deflate import Deflate
 from trio_nsqd.net.snappy import Snappy
-from trio_nsqd.net.wire import Wire
 from trio_nsqd.options import StartupError
 
 from . import fuzz, wire
-from .rig import exchange
+from .rig import ClientWire, exchange
 
 COMPRESSIONS = ["snappy", "deflate"]
 
@@ -38,7 +37,7 @@ async def upgraded(rig, compression="", context=None, behind=b""):
     size = int.from_bytes(await client.wire.stream.receive_some(4))
     assert json.loads((await client.wire.stream.receive_some(size))[4:])["tls_v1"] == bool(context)
     if context:
-        client.wire = Wire(trio.SSLStream(client.wire.stream, context, server_hostname="localhost"))
+        client.wire = ClientWire(trio.SSLStream(client.wire.stream, context, server_hostname="localhost"))
         assert await client.wire.stream.receive_some(10) == b"\0\0\0\6\0\0\0\0OK"
     if compression:
         client.wire.start_compression(compression)
@@ -76,7 +75,7 @@ async def test_tls_required(idle_rig, certificates, required, tcp, http):
     assert replies == ["OK" if tcp else "E_INVALID cannot PUB in current state (TLS required)"]
     reply = await rig.http("GET /ping")
     assert reply.status == http and (http == 200 or reply.json["message"] == "TLS_REQUIRED")
-    secure = Wire(
+    secure = ClientWire(
         trio.SSLStream(rig.dial_http(secure=True).stream, certificates.context(), server_hostname="localhost")
     )
     assert (await exchange(secure, "GET /ping")).body == b"OK"
@@ -92,7 +91,7 @@ async def test_client_certificates_guard_tcp_and_bodies(idle_rig, certificates, 
 
     refusal = await rig.http("GET /topic/peek?topic=t")
     assert refusal.status == 403 and b"--http-trusted-cidr" in refusal.body
-    secure = Wire(trio.SSLStream(rig.dial_http(secure=True).stream, context, server_hostname="localhost"))
+    secure = ClientWire(trio.SSLStream(rig.dial_http(secure=True).stream, context, server_hostname="localhost"))
     assert len((await exchange(secure, "GET /topic/peek?topic=t")).json["messages"]) == 1
 
 

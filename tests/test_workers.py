@@ -2,7 +2,7 @@ import threading
 
 import trio
 
-from trio_nsqd.storage import workers
+from trio_nsqd.disk import workers
 
 
 async def test_a_slow_disk_gets_a_thread_for_each_job_and_a_quick_one_few(monkeypatch):

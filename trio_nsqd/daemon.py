@@ -2,27 +2,29 @@
 
 import itertools
 import socket
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from functools import partial
 
 import trio
 
 from trio_nsqd import values
 from trio_nsqd.broker.broker import open_broker
+from trio_nsqd.disk.disk import Disk
+from trio_nsqd.disk.folder import open_folder, pool_size
 from trio_nsqd.http.server import serve_http
 from trio_nsqd.integrations.statsd import push_statsd
 from trio_nsqd.integrations.web import MOST_CONNECTIONS, Web
+from trio_nsqd.log.store import Store, open_store
 from trio_nsqd.logs import logger, set_level
 from trio_nsqd.net.certificates import check_tls_files
 from trio_nsqd.net.listeners import Acceptor, Handler, address_of, listen
+from trio_nsqd.net.poller import Epoll, Inlet, Poller, Selector
 from trio_nsqd.node import Node
+from trio_nsqd.offline.nsqd_import import import_nsqd
 from trio_nsqd.options import Options, StartupError
-from trio_nsqd.storage.disk import Disk
-from trio_nsqd.storage.folder import open_folder, pool_size
-from trio_nsqd.storage.nsqd_import import import_nsqd
-from trio_nsqd.storage.store import Store, open_store
 from trio_nsqd.tcp.connection import serve_tcp
 from trio_nsqd.version import VERSION
 
@@ -88,12 +90,16 @@ def ungrouped() -> Iterator[None]:
 
 
 @asynccontextmanager
-async def _serving(store: Store, options: Options, ports: dict[str, int]) -> AsyncIterator[tuple[Node, trio.Nursery]]:
+async def _serving(
+    store: Store, options: Options, ports: dict[str, int], wall_ns: Callable[[], int], selector: Selector | None
+) -> AsyncIterator[tuple[Node, trio.Nursery]]:
     """On the way out, connections end first, and then the broker stores what they did."""
     web = Web(options)
     try:
-        async with open_broker(store, options) as broker, trio.open_nursery() as nursery:
-            yield Node(nursery, broker, web, ports), nursery
+        async with open_broker(store, options, wall_ns) as broker, trio.open_nursery() as nursery:
+            inlet = Poller(broker.turn, broker.budget, selector) if selector else Inlet(broker.turn, broker.budget)
+            nursery.start_soon(inlet.run)
+            yield Node(nursery, broker, web, inlet, ports), nursery
             nursery.cancel_scope.cancel()
     finally:
         with trio.move_on_after(1, shield=True):
@@ -102,12 +108,18 @@ async def _serving(store: Store, options: Options, ports: dict[str, int]) -> Asy
 
 @asynccontextmanager
 async def open_node(
-    options: Options, disk: Disk, wall_clock: Callable[[], int] = time.time_ns
+    options: Options, disk: Disk, wall_ns: Callable[[], int], selector: Selector | None
 ) -> AsyncIterator[tuple[Node, trio.Nursery]]:
-    """A daemon without listeners, on any disk, and the nursery for its connections."""
+    """A daemon without listeners, on any disk, clock and streams, and the nursery for its connections."""
     with ungrouped():
-        async with open_store(disk, options, wall_clock) as store, _serving(store, options, {}) as serving:
+        async with open_store(disk, options) as store, _serving(store, options, {}, wall_ns, selector) as serving:
             yield serving
+
+
+async def _push_statsd(node: Node, options: Options) -> None:
+    address = values.join_address(options.broadcast_address or node.hostname, node.broadcast_http_port)
+    with node.fuse:
+        await push_statsd(options, address, partial(node.statistics, clients=False, memory=options.statsd_mem_stats))
 
 
 def _bind(options: Options, passed: Listeners, stack: AsyncExitStack) -> Listeners:
@@ -157,7 +169,8 @@ async def open_daemon(
             store = await stack.enter_async_context(open_store(folder, options))
             await import_nsqd(store, folder.path.parent, progress)
             ports = {name: s[0].getsockname()[1] for name, s in listeners.items() if s[0].family != socket.AF_UNIX}
-            node, nursery = await stack.enter_async_context(_serving(store, options, ports))
+            selector = stack.enter_context(closing(Epoll())) if sys.platform == "linux" else None
+            node, nursery = await stack.enter_async_context(_serving(store, options, ports, time.time_ns, selector))
             logger.info("data: %s, with %d topics", folder.path, len(node.broker.topics))
 
             handlers: dict[str, Handler] = {
@@ -170,8 +183,6 @@ async def open_daemon(
                 for listener in group:
                     nursery.start_soon(acceptor.serve, listener, handlers[name])
             if options.statsd_address:
-                address = values.join_address(options.broadcast_address or node.hostname, node.broadcast_http_port)
-                snapshot = partial(node.statistics, clients=False, memory=options.statsd_mem_stats)
-                nursery.start_soon(push_statsd, options, address, snapshot)
+                nursery.start_soon(_push_statsd, node, options)
             _explain_listeners(options, listeners, sockets or {})
             yield Daemon(node, listeners)

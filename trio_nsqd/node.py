@@ -5,7 +5,8 @@ import math
 import resource
 import socket
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -15,16 +16,19 @@ from msgspec import UNSET
 
 from trio_nsqd import logs
 from trio_nsqd.broker.broker import Broker
-from trio_nsqd.broker.statistics import ClientStatistics, DiskStatistics, NodeStatistics
 from trio_nsqd.integrations.auth import Authority
 from trio_nsqd.integrations.lookupd import Lookupds
 from trio_nsqd.integrations.web import Web
 from trio_nsqd.logs import logger
+from trio_nsqd.model.statistics import ClientStatistics, NodeStatistics
 from trio_nsqd.net.certificates import server_context
+from trio_nsqd.net.poller import Inlet
+from trio_nsqd.net.stream import PromptStream
 from trio_nsqd.options import Options, StartupError
 from trio_nsqd.version import NSQ_VERSION
 
 _QUIET = 60.0
+_LONGEST_SLICE = 0.005
 
 
 class Client(Protocol):
@@ -34,15 +38,17 @@ class Client(Protocol):
 
 
 class Node:
-    def __init__(self, nursery: trio.Nursery, broker: Broker, web: Web, ports: dict[str, int]) -> None:
-        self.broker = broker
+    def __init__(self, nursery: trio.Nursery, broker: Broker, web: Web, inlet: Inlet, ports: dict[str, int]) -> None:
+        self.broker, self.inlet = broker, inlet
+        self.clock, self.budget, self.fuse = broker.clock, broker.budget, broker.fuse
         self._nursery, self._web = nursery, web
         self.options = options = broker.options
         self.ports = ports  # by listener; one on a unix socket has none
         self.hostname = socket.gethostname()
-        self.start_time = broker.wall.ms() // 1000
+        self.start_time = self.clock.read().wall_ms // 1000
         self.clients: dict[Client, None] = {}
         self.drain_requested = trio.Event()
+        self._counting = trio.Lock()
         self._warned: dict[str, float] = {}
         self.tls = server_context(options)
         self.authority = Authority(options, web) if options.auth_http_addresses else None
@@ -62,6 +68,23 @@ class Node:
         self.lookupds = Lookupds(nursery, broker, web, identity)
         self.lookupds.follow(options.lookupd_tcp_addresses)
         broker.join(self.lookupds)
+
+    @contextmanager
+    def listing(self, client: Client) -> Iterator[None]:
+        self.clients[client] = None
+        try:
+            yield
+        finally:
+            del self.clients[client]
+
+    async def close(self, stream: PromptStream) -> None:
+        self.inlet.forget(stream)
+        await trio.aclose_forcefully(stream)
+
+    def report_bug(self, peer: object) -> None:
+        """Log the exception that is being handled, unless it is already stopping the daemon."""
+        if not self.fuse.blown:
+            logger.exception("client %s: dropped by a bug in trio-nsqd", peer)
 
     def warn_rarely(self, template: str, *values: object) -> None:
         """Log each template at most once a minute, for what clients may do with every message."""
@@ -95,36 +118,44 @@ class Node:
     def drain(self) -> None:
         if not self.broker.draining:
             logger.info("draining: refusing publishes, and stopping once consumers have finished")
-            self.broker.draining = True
+            self.broker.drain()
             self.drain_requested.set()
 
     @property
     def health(self) -> str:
-        problem = self.broker.store.volume.health.problem
+        problem = self.broker.problem
         return f"NOK - {problem}" if problem else "OK"
 
-    def statistics(
+    def size(self, topic: str = "") -> int:
+        """How many topics, channels and clients its statistics would list."""
+        topics = filter(None, [self.broker.topics.get(topic)]) if topic else self.broker.topics.values()
+        return len(self.clients) + sum(1 + len(each.channels) for each in topics)
+
+    async def statistics(
         self, topic: str = "", channel: str = "", *, clients: bool = True, memory: bool = True
     ) -> NodeStatistics:
-        broker, volume = self.broker, self.broker.store.volume
+        """Each topic's figures are of one moment. Other work runs between topics, and callers take turns."""
+        broker, topics = self.broker, []
+        async with self._counting:
+            pause_at = trio.current_time() + _LONGEST_SLICE
+            for figures in broker.statistics(topic, channel, clients):
+                topics.append(figures)
+                if trio.current_time() > pause_at:
+                    await trio.lowlevel.checkpoint()
+                    pause_at = trio.current_time() + _LONGEST_SLICE
         known = not topic or topic in broker.topics
         producers = [client for client in self.clients if client.pub_counts] if clients and known else []
         return NodeStatistics(
             version=NSQ_VERSION,
             health=self.health,
             start_time=self.start_time,
-            topics=broker.statistics(topic, channel, clients) if known else None,
+            topics=topics if known else None,
             memory=_memory() if memory else UNSET,
             producers=[client.statistics(topic) for client in producers] or None,
             draining=broker.draining,
             connection_count=len(self.clients),
-            dropped=dict(broker.dropped),
-            disk=DiskStatistics(
-                free_bytes=max(volume.health.free, 0),
-                used_bytes=sum(topic.disk_bytes for topic in broker.topics.values()),
-                sync_seconds=volume.sync_seconds,
-                sync_counts=list(volume.sync_counts),
-            ),
+            dropped=broker.dropped,
+            disk=broker.disk_statistics(),
             lookupds=self.lookupds.status(),
         )
 

@@ -23,6 +23,8 @@ class Wakeup:
 
     async def wait(self) -> None:
         """Return once `ring` has been called since the last return."""
+        if self._waiter:
+            raise trio.BusyResourceError("another task is already waiting for this wakeup")
         if self._rung:
             await trio.lowlevel.checkpoint()
             self._rung = False

@@ -1,1 +1,1 @@
-"""Topics, channels and consumers. No sockets and no files; every change of state is a plain function."""
+"""Topics, and the tasks that drive their channels: the turn, the scanner and checkpoints. No sockets, no files."""

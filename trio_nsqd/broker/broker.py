@@ -1,24 +1,31 @@
 """All of a node's topics."""
 
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 
 import trio
 
 from trio_nsqd.broker.checkpoints import Checkpoints
-from trio_nsqd.broker.clock import WallClock
-from trio_nsqd.broker.scanner import Scanner, supervise
-from trio_nsqd.broker.statistics import DROP_CAUSES, TopicStatistics
-from trio_nsqd.broker.topic import Refused, Topic
+from trio_nsqd.broker.fuse import Fuse
+from trio_nsqd.broker.scanner import Scanner
+from trio_nsqd.broker.services import Services
+from trio_nsqd.broker.topic import Listener, Refused, Topic
+from trio_nsqd.broker.turn import Turn
+from trio_nsqd.budget import Budget
+from trio_nsqd.clock import Clock
+from trio_nsqd.log.background_sync import BackgroundSync
+from trio_nsqd.log.committer import MESSAGE_WEIGHT, Commit, Committer
+from trio_nsqd.log.log import Log
+from trio_nsqd.log.sink import JournalSink, Sink
+from trio_nsqd.log.spiller import Spiller
+from trio_nsqd.log.store import Store, StoredTopic
 from trio_nsqd.logs import logger
+from trio_nsqd.model.statistics import DROP_CAUSES, DiskStatistics, TopicStatistics
 from trio_nsqd.options import Options
 from trio_nsqd.protocol import names
 from trio_nsqd.protocol.frames import Bytes
-from trio_nsqd.storage import rows
-from trio_nsqd.storage.committer import Commit
-from trio_nsqd.storage.store import Store
 
 
 class Directory(Protocol):
@@ -33,51 +40,71 @@ class Directory(Protocol):
 
 
 class Broker:
-    def __init__(self, store: Store, options: Options) -> None:
-        self.store, self.options = store, options
-        self.nursery = store.volume.nursery
-        self.wall = WallClock(store.volume.wall_clock)
-        self.scanner = Scanner()
-        self.checkpoints = Checkpoints(store, self.nursery)
-        self.directory: Directory | None = None
+    def __init__(self, store: Store, options: Options, wall_ns: Callable[[], int]) -> None:
+        self.options, self.clock, self.budget = options, Clock(wall_ns), Budget()
+        self.fuse = Fuse(store.nursery)
+        self.turn = Turn(self.clock, self.fuse)
         self.draining = False
-        self.dropped = dict.fromkeys(DROP_CAUSES, 0)
         self.topics: dict[str, Topic] = {}
-        self._erasing: set[Topic] = set()
+        self._store, self._nursery, self._health, self._journal = store, store.nursery, store.health, store.journal
+        self._scanner, self._checkpoints = Scanner(self.fuse), Checkpoints(store)
+        self._services = Services(
+            options=options,
+            clock=self.clock,
+            nursery=self._nursery,
+            turn=self.turn,
+            scanner=self._scanner,
+            checkpoints=self._checkpoints,
+        )
+        self._listener = Listener(self._announce, lambda name: self.delete_topic(self.topics[name]), self._watch_ids)
+        self._directory: Directory | None = None
+        self._by_number: dict[int, Topic] = {}  # with those that are deleted, until their files are
+        self._spiller = Spiller(self._journal, store.files, self)
+        self._background = None
+        if options.ack == "write":
+            self._background = BackgroundSync(
+                self._journal, store.disk, self._health, options.sync_every, options.sync_timeout
+            )
+        self._durable, self._ephemeral = (
+            Committer(sink, store.disk, self._health, self.clock, self.budget, self.turn.want)
+            for sink in (JournalSink(self._journal, self._spiller, self._background), Sink())
+        )
+        self.save = self._checkpoints.save
+
+    def _start(self) -> None:
+        for stored in self._store.take_topics():
+            self._add(stored).count_torn(self._store.torn[stored.saved.number])
+        known = sum(self._services.dropped.values())
+        self._services.count_drop("", "torn", self._store.torn.total() - known, None)
+        tasks = [self.turn.run, self._scanner.supervise, self._checkpoints.run, self._spiller.run, self.budget.watch]
+        for committer in (self._durable, self._ephemeral):
+            self.turn.commit_with(committer.end_turn)
+            tasks.append(committer.run)
+        for task in [*tasks, *([self._background.run] if self._background else [])]:
+            self._nursery.start_soon(task)
+
+    async def _stop(self, stopped: trio.Event) -> None:
+        try:
+            await self._durable.close()
+            if self._background:
+                await self._background.sync()
+            await self._spiller.finish()
+            if not await self._checkpoints.take(last=True):
+                logger.error("the last checkpoint failed: messages finished since the one before will come again")
+        finally:
+            stopped.set()
+
+    # The cluster
 
     def join(self, directory: Directory) -> None:
-        self.directory = directory
+        self._directory = directory
         for topic in self.topics.values():
             if topic.awaiting_channels:  # it was stopped before the answer came
-                self.nursery.start_soon(self._create_known_channels, topic, directory)
+                self._nursery.start_soon(self._create_known_channels, topic, directory)
 
-    def announce(self, topic: str, channel: str | None, exists: bool) -> None:
-        if self.directory:
-            self.directory.announce(topic, channel, exists)
-
-    def topic(self, name: str) -> Topic:
-        """Find it or make it."""
-        if name not in self.topics:
-            self.topics[name] = topic = Topic(self, self.store.new_topic(name))
-            if not topic.ephemeral:
-                topic.created_in = self.checkpoints.next
-                topic.changed()
-            logger.info("%s created", topic.label)
-            self.announce(name, None, True)
-            if self.directory and self.directory.configured:
-                topic.awaiting_channels = True
-                self.nursery.start_soon(self._create_known_channels, topic, self.directory)
-        return self.topics[name]
-
-    def publish(self, name: str, bodies: list[Bytes], size: int, delay: float) -> Commit:
-        """Stage `bodies`, all or none. Their OK is due when the result is done, unless it has an error."""
-        if self.draining:
-            raise Refused("DRAINING", "this node is draining")
-        return (self.topics.get(name) or self.topic(name)).publish(bodies, size, delay)
-
-    def count_refusal(self, name: str, messages: int) -> None:
-        if topic := self.topics.get(name):
-            topic.rejected_count += messages
+    def _announce(self, topic: str, channel: str | None, exists: bool) -> None:
+        if self._directory:
+            self._directory.announce(topic, channel, exists)
 
     async def _create_known_channels(self, topic: Topic, directory: Directory) -> None:
         known = await directory.channels_of(topic.name)
@@ -85,97 +112,141 @@ class Broker:
             for name in sorted(known):
                 if names.is_valid(name) and not names.is_ephemeral(name):
                     topic.channel(name)
-            topic.awaiting_channels = False
-            topic.changed()
-            topic.advance()
+            topic.set_awaiting_channels(False)
+
+    # Topics
+
+    def _add(self, stored: StoredTopic) -> Topic:
+        committer = self._ephemeral if names.is_ephemeral(stored.saved.row.name) else self._durable
+        topic = Topic(self._services, self._listener, committer, stored)
+        self.topics[topic.name] = self._by_number[topic.number] = topic
+        return topic
+
+    def topic(self, name: str) -> Topic:
+        """Find it or make it."""
+        if name not in self.topics:
+            topic = self._add(self._store.new_topic(name))
+            if not topic.ephemeral:
+                topic.mark_created()
+            logger.info("%s created", topic.label)
+            self._announce(name, None, True)
+            if self._directory and self._directory.configured:
+                topic.set_awaiting_channels(True)
+                self._nursery.start_soon(self._create_known_channels, topic, self._directory)
+        return self.topics[name]
+
+    def publish(self, name: str, bodies: list[Bytes], size: int, delay: float) -> Commit:
+        """Stage `bodies`, all or none. Their OK is due when the result is done, unless it has an error."""
+        if self.draining:
+            raise Refused("DRAINING", "this node is draining")
+        topic = self.topics.get(name) or self.topic(name)
+        if not topic.ephemeral and not self._health.admit(size + MESSAGE_WEIGHT * len(bodies)):
+            raise Refused("DISK_FULL", "the disk is full")
+        return topic.publish(bodies, size, delay)
+
+    def count_refusal(self, name: str, messages: int) -> None:
+        if topic := self.topics.get(name):
+            topic.count_refusal(messages)
+
+    def drain(self) -> None:
+        self.draining = True
 
     def delete_topic(self, topic: Topic) -> None:
         del self.topics[topic.name]
-        topic.deleted = True
-        for channel in list(topic.channels.values()):
-            topic.delete_channel(channel)
-        self.scanner.cancel(topic)
-        if not topic.ephemeral:
-            self.store.deleted_topics.add(topic.number)
-            self.checkpoints.delete([rows.key(topic.number)])
+        topic.close()
         logger.info("%s deleted", topic.label)
-        self.announce(topic.name, None, False)
-        self._erasing.add(topic)
-        self.nursery.start_soon(self._erase, topic, 0 if topic.ephemeral else self.checkpoints.next)
+        self._announce(topic.name, None, False)
+        if topic.ephemeral:
+            del self._by_number[topic.number]
+        else:
+            self._store.mark_deleted(topic.number)
+            self._nursery.start_soon(self._erase, topic, self._checkpoints.next)
 
     async def _erase(self, topic: Topic, tombstone: int) -> None:
-        for committer in topic.committers:
-            await committer.close()
-        self._erasing.discard(topic)
         while True:
             with suppress(OSError):
-                await self.checkpoints.reach(tombstone)
+                await self._checkpoints.reach(tombstone)
                 break
             await trio.sleep(1)
-        async with topic.retention.lock:
-            await self.store.erase(topic.logs)
+        del self._by_number[topic.number]
+        try:
+            for log in topic.logs:
+                await log.erase()
+        except OSError as error:  # the next start deletes them
+            self._health.report(f"delete topic {topic.name}", error)
+        else:
+            self._store.mark_erased(topic.number)
 
-    async def save(self) -> None:
-        """Wait until every change so far is on disk. Raises OSError."""
-        await self.checkpoints.reach(self.checkpoints.next)
+    def _watch_ids(self) -> None:
+        """Ephemeral topics use up IDs too, and bring on no checkpoint of their own."""
+        if self._store.ids_are_low:
+            self._checkpoints.hurry()
+
+    # For the spiller
+
+    async def prepare(self, log: Log) -> None:
+        if topic := self._by_number.get(log.topic):
+            await topic.stored()  # or recovery would not know whose segment this is
+            topic.release(thorough=True)
+
+    def spilled(self, log: Log) -> None:
+        if topic := self._by_number.get(log.topic):
+            topic.changed()
+
+    # Figures
+
+    @property
+    def problem(self) -> str | None:
+        """Why the disk cannot take publishes, if it cannot."""
+        return self._health.problem
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        return dict.fromkeys(DROP_CAUSES, 0) | self._services.dropped
 
     def unfinished(self) -> Counter[str]:
         """What a drain waits for, by queue: all that a consumer could still be given, or has yet to answer."""
         counts: Counter[str] = Counter()
         for topic in self.topics.values():
-            writing = any(committer.pending_bytes for committer in topic.committers)
-            counts[topic.label] = writing + (0 if topic.ephemeral else topic.depth)
-            for channel in topic.channels.values():
-                if not channel.watching:
-                    counts[channel.label] = channel.depth + channel.deferred_count + channel.flight.count
+            counts[topic.label] = bool(topic.pending_bytes) + (0 if topic.ephemeral else topic.depth)
+            counts.update({each.label: each.unfinished_count for each in topic.channels.values() if not each.watching})
         return +counts
 
     def dead_letters(self) -> Counter[str]:
         """By `topic:channel`. A drain leaves them on the disk."""
-        channels = (channel for topic in self.topics.values() for channel in topic.channels.values() if channel.durable)
-        return +Counter({f"{channel.topic.name}:{channel.name}": len(channel.held.dead) for channel in channels})
+        channels = ((topic, each) for topic in self.topics.values() for each in topic.channels.values() if each.durable)
+        return +Counter({f"{topic.name}:{channel.name}": channel.dead_count for topic, channel in channels})
 
-    def statistics(self, topic: str = "", channel: str = "", include_clients: bool = True) -> list[TopicStatistics]:
-        """By name. With `channel`, only the topics that have it."""
-        result = []
+    def statistics(self, topic: str, channel: str, include_clients: bool) -> Iterator[TopicStatistics]:
+        """By name. With `channel`, only the topics that have it. The caller may let other work in between them."""
         for name in [topic] if topic else sorted(self.topics):
             if (found := self.topics.get(name)) and (not channel or channel in found.channels):
                 channels = [found.channels[name] for name in ([channel] if channel else sorted(found.channels))]
-                result.append(found.statistics(channels, include_clients))
-        return result
+                yield found.statistics(channels, include_clients, self.clock.read())
 
-    def _restore(self) -> None:
-        saved = self.store.saved
-        while saved:
-            topic = Topic(self, saved.pop(next(iter(saved))))
-            self.topics[topic.name] = topic
-            topic.drop("torn", self.store.torn[topic.number])
-            topic.advance_all()
-            if any(log.segments for log in topic.logs):
-                topic.changed()
+    def disk_statistics(self) -> DiskStatistics:
+        times = self._journal.sync_times
+        return DiskStatistics(
+            free_bytes=max(self._health.free, 0),
+            used_bytes=self._journal.bytes + sum(topic.segment_bytes for topic in self.topics.values()),
+            sync_seconds=times.seconds,
+            sync_counts=[*times.counts],
+        )
 
-    async def _close(self) -> None:
-        async with trio.open_nursery() as nursery:
-            for topic in [*self.topics.values(), *self._erasing]:
-                for committer in topic.committers:
-                    nursery.start_soon(committer.close)
-                if any(log.active or not log.synced for log in topic.logs):
-                    topic.changed()  # to store that no file has a tail to recover
-        if not await self.checkpoints.take(last=True):
-            logger.error("the last checkpoint failed: messages finished since the one before will come again")
+    def check_invariants(self) -> None:
+        for topic in self.topics.values():
+            topic.check_invariants()
 
 
 @asynccontextmanager
-async def open_broker(store: Store, options: Options) -> AsyncIterator[Broker]:
+async def open_broker(store: Store, options: Options, wall_ns: Callable[[], int]) -> AsyncIterator[Broker]:
     """Leave it only after every connection has ended: it then stores all that they did."""
-    broker = Broker(store, options)
-    broker._restore()
-    broker.nursery.start_soon(supervise, "scanner", broker.scanner.run)
-    broker.nursery.start_soon(broker.checkpoints.run)
+    broker = Broker(store, options, wall_ns)
+    broker._start()
     try:
         yield broker
     finally:
-        # If one of those tasks failed, the others are gone and memory is not to be trusted: stop as if killed.
-        if not broker.nursery.cancel_scope.cancel_called:
+        if not broker.fuse.blown:
+            store.nursery.start_soon(broker._stop, stopped := trio.Event())
             with trio.CancelScope(shield=True):
-                await broker._close()
+                await stopped.wait()

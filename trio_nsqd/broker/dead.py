@@ -1,36 +1,35 @@
 """Requeueing and discarding a channel's dead letters."""
 
 from collections.abc import Callable
-from functools import partial
 
-from trio_nsqd.broker.channel import Channel
-from trio_nsqd.broker.clock import now_ms
-from trio_nsqd.storage.entries import READY, pack, position_of, size_of
-from trio_nsqd.storage.run import LANES, LATER
-from trio_nsqd.storage.search import position_of_id
+import trio
 
-Action = Callable[[Channel, list[int]], None]
+from trio_nsqd.broker.driver import ChannelDriver
+from trio_nsqd.broker.topic import Topic
+from trio_nsqd.log.search import position_of_id
+from trio_nsqd.model.entries import position_of
+from trio_nsqd.model.lanes import END, STARTS
 
-
-def requeue(channel: Channel, entries: list[int]) -> None:
-    now = now_ms()
-    channel.held.add(pack(now, position_of(entry), size_of(entry), 0, READY) for entry in entries)
-    channel.changed()
-    channel.advance()
+Action = Callable[[int, int], tuple[int, int]]  # a channel's `revive` or `discard`
 
 
-def discard(channel: Channel, entries: list[int]) -> None:
-    channel.drop("dead_emptied", len(entries))
+async def release_all(action: Action) -> int:
+    """Apply `action` to each dead letter once, a slice at a time. Returns how many."""
+    total = position = 0
+    while position < END:
+        count, position = action(position, END)
+        total += count
+        await trio.lowlevel.checkpoint()
+    return total
 
 
-async def release(channel: Channel, action: Action, id: int | None = None) -> int:
-    """Apply `action` to the dead letter with that ID, or to all that are dead now. Returns how many."""
-    if id is None:
-        chosen = list(channel.held.dead.values())
-    else:
-        chosen = []
-        for log, base in zip(channel.logs, LANES, strict=True):
-            dead = sorted(position for position in channel.held.dead if base <= position < base + LATER)
-            if (position := await position_of_id(log, id, dead)) in channel.held.dead:
-                chosen.append(channel.held.dead[position])
-    return await channel.release(chosen, partial(action, channel))
+async def release_one(topic: Topic, channel: ChannelDriver, action: Action, id: int) -> int:
+    """Apply it to the one with that ID, if there is one."""
+
+    def first_from(position: int) -> int:
+        return next(map(position_of, channel.held_between(position, END)), END)
+
+    for log, start in zip(topic.logs, STARTS, strict=True):
+        if (position := await position_of_id(log, id, first_from(start), first_from)) is not None:
+            return action(position, position + 1)[0]
+    return 0

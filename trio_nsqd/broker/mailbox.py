@@ -1,38 +1,45 @@
-"""The memory channel to a connection's pump."""
+"""The memory channel through which a channel delivers to a connection's pump."""
 
 import math
+from collections.abc import Callable
 
 import trio
 
-from trio_nsqd.broker.lease import Lease
+from trio_nsqd.channel.lease import MOST_UNSENT, Lease
 from trio_nsqd.protocol.frames import Bytes
-
-CAPACITY = 256 << 10
 
 
 class Mailbox:
-    """Carries leases and replies, in order. It is bounded in bytes, by senders who look at `size` first."""
+    """Carries leases and replies, in order. Senders bound it in bytes: a channel by `MOST_UNSENT`."""
 
     def __init__(self) -> None:
-        self._send, self.receiver = trio.open_memory_channel[Lease | bytes](math.inf)
-        self.size = 0  # of all that is waiting or being sent
-        self._items = 0
+        self._sender, self._receiver = trio.open_memory_channel[Lease | bytes](math.inf)
+        self.receive = self._receiver.receive
+        self.count = 0  # of items that have not been unpacked
+        self._on_room: Callable[[], None] = lambda: None
 
-    def put(self, item: Lease | bytes, size: int) -> None:
-        self.size += size
-        self._items += 1
-        self._send.send_nowait(item)
+    def on_room(self, callback: Callable[[], None]) -> None:
+        """Have `callback` called when a mailbox that was full of leases has been emptied."""
+        self._on_room = callback
+
+    def put(self, item: Lease | bytes) -> None:
+        self.count += 1
+        self._sender.send_nowait(item)
 
     def unpack(self, item: Lease | bytes) -> Bytes:
-        """The bytes of an item from `receiver`, and of all that wait behind it."""
+        """The bytes of an item from `receive`, and of all that wait behind it."""
         chunks: list[Bytes] = []
+        was_full = False
         while True:
-            if isinstance(item, bytes):
+            if isinstance(item, Lease):
+                was_full = was_full or item.consumer.unsent >= MOST_UNSENT
+                chunks.append(item.take_frames())
+            else:
                 chunks.append(item)
-            elif item.frames:  # empty if it was recalled while it waited
-                chunks.append(item.frames)
-                item.frames = None
-            self._items -= 1
-            if not self._items:
-                return chunks[0] if len(chunks) == 1 else b"".join(chunks)
-            item = self.receiver.receive_nowait()
+            self.count -= 1
+            if not self.count:
+                break
+            item = self._receiver.receive_nowait()
+        if was_full:
+            self._on_room()
+        return chunks[0] if len(chunks) == 1 else b"".join(chunks)

@@ -1,98 +1,94 @@
-"""How much of a topic's logs must stay, and giving back the rest."""
+"""How much of a topic's logs must stay for replay."""
 
 import math
-from collections.abc import Iterator
-from itertools import chain
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from itertools import islice
 
-import trio
+from trio_nsqd.channel.held import Held
+from trio_nsqd.channel.waiting import SLICE
+from trio_nsqd.model import entries
+from trio_nsqd.model.entries import DEAD, DEFERRED, attempts_of, position_of, state_of, time_of
+from trio_nsqd.model.instant import Instant
+from trio_nsqd.model.lanes import Lanes
+from trio_nsqd.model.rows import Page, SavedTopic
 
-from trio_nsqd.storage.entries import attempts_of, position_of
-from trio_nsqd.storage.reclaim import Plan, Reclaimer
-from trio_nsqd.storage.rows import TopicRow
-
-if TYPE_CHECKING:
-    from trio_nsqd.broker.topic import Topic
-
-_PATIENCE, _EPHEMERAL_PATIENCE = 4.0, 0.1  # most stragglers finish by themselves, and need no copying
 _SAMPLES = 64  # to a retention period, which is therefore exceeded by a 64th at most
+_EFFORT = 10 * SLICE
+_RECHECK_MS = 60_000  # at least, for a kept message that is due and that some channel has yet to be given
+
+HeldBetween = Callable[[int, int], Iterator[int]]  # the entries that all channels hold at those positions, in order
 
 
 class Retention:
-    def __init__(self, topic: "Topic", row: TopicRow) -> None:
-        self._topic = topic
-        self._reclaimers = [Reclaimer(*lane) for lane in zip(topic.logs, topic.committers, strict=True)]
-        self.history = row.history
-        self._rewrite_at = math.inf
-        self.lock = trio.Lock()  # held while files are being removed
+    """It samples where each lane has been consumed to, and lets the log go up to where that was `retain` ago.
 
-    def _consumed(self) -> list[int]:
-        """For each lane, the position below which every channel has had every message."""
-        topic = self._topic
-        queues = [topic, *topic.channels.values()]
-        return [min(queue.lanes[lane].start(log.end) for queue in queues) for lane, log in enumerate(topic.logs)]
+    A deferred publish counts as consumed once it has been delivered. So that one long delay does not hold the lane
+    back, a message due after more than `retain` is passed over, and **kept** by an entry of its own. That entry's
+    attempts say whether every channel has had the message, and its time says when to look again.
+    """
 
-    def _retained(self, consumed: list[int], retain: int) -> tuple[list[int], float]:
-        """Where those positions were `retain` ms ago, and how many seconds until that answer changes."""
-        topic, history = self._topic, self.history
-        for channel in topic.channels.values():  # a deferred publish is had when it is delivered, not sooner
-            held = channel.held.between(topic.logs[1].start, consumed[1])
-            consumed[1] = next((position_of(entry) for entry in held if not attempts_of(entry)), consumed[1])
-        now, step = topic.broker.wall.ms(), retain // _SAMPLES + 1
-        starts = [log.start for log in topic.logs]
-        while history and history[0][0] + retain <= now:
-            starts = list(history.pop(0)[1:])
-        sampled = (now // step + 1) * step
+    def __init__(self, saved: SavedTopic, now: Instant) -> None:
+        self.history = saved.row.history
+        self._passed = self.history[-1][2] if self.history else saved.row.logs[1].start  # in the deferred lane
+        self._kept = Held()
+        self._kept.restore([entry for page in saved.kept.values() for entry in page.entries(now.epoch)])
+        self.kept_between = self._kept.between
+
+    def clear(self) -> None:
+        self.history.clear()
+        self._kept.clear()
+
+    def advance(
+        self, retain: int, starts: Lanes[int], consumed: Lanes[int], held: HeldBetween, now: Instant
+    ) -> tuple[Lanes[int], float]:
+        """Where the logs may start, if they keep messages for `retain` ms, and when to ask again."""
+        self._passed = min(max(self._passed, starts.deferred), consumed.deferred)
+        unfinished = self._pass_delivered(consumed.deferred, retain, held, now)
+        self._expire_kept(retain, held, now)
+        again = now.seconds if unfinished else self._kept.next_due()
+        consumed, history = Lanes(consumed.immediate, self._passed), self.history
+        while history and history[0][0] + retain <= now.wall_ms:
+            starts = Lanes(*history.pop(0)[1:])
+        step = retain // _SAMPLES + 1
+        sampled = (now.wall_ms // step + 1) * step
         while history and history[-1][0] >= sampled:
             history.pop()
         # After a seek back, the replayed messages' time starts again.
         history[:] = [(time, min(first, consumed[0]), min(second, consumed[1])) for time, first, second in history]
-        if consumed != (list(history[-1][1:]) if history else starts):
-            history.append((sampled, consumed[0], consumed[1]))
-        wait = (history[0][0] + retain - now) / 1000 if history else math.inf
-        return list(map(min, starts, consumed)), wait
+        if consumed != (history[-1][1:] if history else starts):
+            history.append((sampled, *consumed))
+        wait = (history[0][0] + retain - now.wall_ms) / 1000 if history else math.inf
+        return Lanes(*map(min, starts, consumed)), min(again, now.seconds + wait)
 
-    def plan(self, now: float) -> tuple[list[Plan], float]:
-        """Raise each log's start as far as it may go. Returns what that frees, and when to ask again."""
-        topic = self._topic
-        starts, again = self._consumed(), math.inf
-        if topic.settings.retain and not topic.ephemeral:
-            starts, wait = self._retained(starts, round(topic.settings.retain * 1000))
-            again = now + wait
-        else:
-            self.history.clear()
-        flying: list[int] | None = None
+    def _pass_delivered(self, end: int, retain: int, held: HeldBetween, now: Instant) -> bool:
+        """Move on to the first message that is to be delivered soon. True if it stopped short, to let other work in."""
+        far: dict[int, int] = {}
+        looked = 0
+        for looked, entry in enumerate(held(self._passed, end), 1):
+            if looked > _EFFORT or (_is_undelivered(entry) and time_of(entry) <= now.ms + retain):
+                end = position_of(entry)
+                break
+            if _is_undelivered(entry):
+                far[position_of(entry)] = entries.moved(entry, time_of(entry) + retain // _SAMPLES + 1000, DEFERRED)
+        known = {*map(position_of, self._kept.between(self._passed, end))}
+        self._kept.add([entry for position, entry in far.items() if position < end and position not in known], DEFERRED)
+        self._passed = end
+        return looked > _EFFORT
 
-        def pins(start: int, end: int) -> Iterator[int]:
-            nonlocal flying
-            channels = topic.channels.values()
-            yield from chain.from_iterable(channel.held.between(start, end) for channel in channels)
-            if flying is None:
-                flying = [entry for channel in channels for entry in channel.flight.entries()]
-            yield from (entry for entry in flying if start <= position_of(entry) < end)
+    def _expire_kept(self, retain: int, held: HeldBetween, now: Instant) -> None:
+        self._kept.promote(now.ms, SLICE)
+        self._kept.take_ready(due := [*islice(self._kept.ready(), SLICE)])
+        renewed = []
+        for entry in due:
+            if not attempts_of(entry):
+                waiting = any(map(_is_undelivered, held(at := position_of(entry), at + 1)))
+                entry = entries.moved(entry, now.ms + (max(retain, _RECHECK_MS) if waiting else retain), DEFERRED)
+                renewed.append(entries.with_attempts(entry, not waiting))
+        self._kept.add(renewed, DEFERRED)
 
-        plans, rewrite = [], now >= self._rewrite_at
-        if rewrite:
-            self._rewrite_at = math.inf
-        for log, reclaimer, start in zip(topic.logs, self._reclaimers, starts, strict=True):
-            log.start = max(log.start, start)
-            again = min(again, reclaimer.roll_if_consumed(now))
-            plan, unjudged = reclaimer.plan(pins, rewrite=rewrite)
-            plans.append(plan)
-            if unjudged:
-                self._rewrite_at = min(self._rewrite_at, now + (_EPHEMERAL_PATIENCE if topic.ephemeral else _PATIENCE))
-        if topic.reserved:
-            topic.reserved = [part for part in topic.reserved if part.end > topic.log_at(part.start).start]
-        return plans, min(again, self._rewrite_at)
+    def take_changes(self, now: Instant) -> dict[int, Page | None]:
+        return {number: Page(some, now.epoch) if some else None for number, some in self._kept.take_changes().items()}
 
-    async def carry_out(self, plans: list[Plan]) -> None:
-        async with self.lock:
-            for reclaimer, plan in zip(self._reclaimers, plans, strict=True):
-                if plan and not self._topic.deleted and not await reclaimer.carry_out(plan):
-                    self._topic.wake_at(trio.current_time() + _PATIENCE)
 
-    def abandon(self, plans: list[Plan]) -> None:
-        """The checkpoint that would have allowed these failed."""
-        for reclaimer, plan in zip(self._reclaimers, plans, strict=True):
-            if plan:
-                reclaimer.busy = False
+def _is_undelivered(entry: int) -> bool:
+    return not attempts_of(entry) and state_of(entry) != DEAD

@@ -1,80 +1,94 @@
-"""The one task that runs every topic's and channel's timers."""
+"""The one task that runs every topic's and channel's timers, and so expires the in-flight and deferred heaps."""
 
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from itertools import count
-from typing import Protocol
 
 import trio
 
+from trio_nsqd.broker.fuse import Fuse
+from trio_nsqd.clock import let_input_in
 from trio_nsqd.logs import logger
 from trio_nsqd.wakeup import Wakeup
 
 _MOST_CRASHES, _CRASH_WINDOW = 5, 60.0
 _AFTER_CRASH = 0.1
+_LONGEST_ROUND = 0.01
 
 
-class Timed(Protocol):
-    alarm: float  # when the scanner will next call `tick`; the scanner alone sets it
+class Alarm:
+    """Calls `ring` once its time has come. It is given a moment by which all input has since been read."""
 
-    def tick(self, now: float) -> None: ...
+    def __init__(self, scanner: "Scanner", ring: Callable[[float], None]) -> None:
+        self.when = math.inf
+        self._scanner, self._ring = scanner, ring
+
+    def set(self, when: float) -> None:
+        """See that it rings no later than `when`. Ringing forgets any later times."""
+        if when < self.when:
+            self.when = when
+            self._scanner._arm(self)
+
+    def cancel(self) -> None:
+        self.when = math.inf
+        self._scanner._armed.pop(self, None)
 
 
 class Scanner:
     """Sleeps until the earliest alarm, so idle channels cost nothing."""
 
-    def __init__(self) -> None:
-        self._heap: list[tuple[float, int, Timed]] = []
+    def __init__(self, fuse: Fuse) -> None:
+        self._fuse = fuse
+        self._armed: dict[Alarm, None] = {}
+        self._heap: list[tuple[float, int, Alarm]] = []  # an item is stale if its alarm has another time now
         self._order = count()
-        self._superseded = 0
         self._earlier = Wakeup()
 
-    def schedule(self, timed: Timed, when: float) -> None:
-        """See that `timed.tick` is called no later than `when`."""
-        if when < timed.alarm:
-            self.cancel(timed)
-            timed.alarm = when
-            if not self._heap or when < self._heap[0][0]:
-                self._earlier.ring()
-            heappush(self._heap, (when, next(self._order), timed))
+    def _arm(self, alarm: Alarm) -> None:
+        self._armed[alarm] = None
+        if not self._heap or alarm.when < self._heap[0][0]:
+            self._earlier.ring()
+        heappush(self._heap, (alarm.when, next(self._order), alarm))
+        if len(self._heap) > 2 * len(self._armed) + 64:
+            self._rebuild()
 
-    def cancel(self, timed: Timed) -> None:
-        self._superseded += timed.alarm < math.inf
-        timed.alarm = math.inf
-        if self._superseded > 64 + len(self._heap) // 2:
-            self._heap[:] = [item for item in self._heap if item[0] == item[2].alarm]
-            heapify(self._heap)
-            self._superseded = 0
+    def _rebuild(self) -> None:
+        self._heap[:] = [(alarm.when, next(self._order), alarm) for alarm in self._armed]
+        heapify(self._heap)
 
-    async def run(self) -> None:
+    async def supervise(self) -> None:
+        """Scan again after a crash of the scanner's own, from a new heap, until it has crashed too often."""
+        crashes: deque[float] = deque(maxlen=_MOST_CRASHES)
+        while True:
+            try:
+                self._rebuild()
+                await self._scan()
+            except Exception as error:
+                crashes.append(trio.current_time())
+                if len(crashes) == _MOST_CRASHES and crashes[-1] - crashes[0] < _CRASH_WINDOW:
+                    raise RuntimeError("the scanner keeps crashing") from error
+                logger.exception("the scanner crashed; restarting it")
+            await trio.sleep(_AFTER_CRASH)
+
+    async def _scan(self) -> None:
         heap = self._heap
         while True:
             with trio.move_on_at(heap[0][0] if heap else math.inf):
                 await self._earlier.wait()
-            now, newest = trio.current_time(), next(self._order)
-            # What a tick schedules waits for the next round, so long jobs go in slices between others' I/O.
-            while heap and heap[0][0] <= now and heap[0][1] < newest and trio.current_time() < now + 0.01:
-                when, _, timed = heappop(heap)
-                if when == timed.alarm:
-                    timed.alarm = math.inf
-                    try:
-                        timed.tick(now)
-                    except Exception:
-                        self.schedule(timed, now + _AFTER_CRASH)
-                        raise
+            if heap and heap[0][0] <= (moment := trio.current_time()):
+                await let_input_in(heap[0][0])
+                self._ring_until(moment)
 
-
-async def supervise(name: str, task: Callable[[], Awaitable[None]]) -> None:
-    """Run `task` again when it crashes, until it has crashed too often to be believed."""
-    crashes: deque[float] = deque(maxlen=_MOST_CRASHES)
-    while True:
-        try:
-            return await task()
-        except Exception as error:
-            crashes.append(trio.current_time())
-            if len(crashes) == _MOST_CRASHES and crashes[-1] - crashes[0] < _CRASH_WINDOW:
-                raise RuntimeError(f"the {name} keeps crashing") from error
-            logger.exception("the %s crashed; restarting it", name)
-        await trio.sleep(_AFTER_CRASH)
+    def _ring_until(self, moment: float) -> None:
+        # What an alarm sets waits for the next round, so long jobs go in slices between others' I/O.
+        heap, newest, stop_at = self._heap, next(self._order), trio.current_time() + _LONGEST_ROUND
+        while heap and heap[0][0] <= moment and heap[0][1] < newest and trio.current_time() < stop_at:
+            when, _, alarm = heappop(heap)
+            if when == alarm.when:
+                alarm.cancel()
+                try:
+                    alarm._ring(moment)
+                except Exception as error:  # a channel may be half changed, and nothing may resume on that
+                    return self._fuse.blow(error)

@@ -6,12 +6,15 @@ from typing import Literal
 import attrs
 import trio
 
-from trio_nsqd.broker.backlog import Backlog
-from trio_nsqd.broker.channel import Channel
-from trio_nsqd.broker.queue import SLICE
-from trio_nsqd.storage.entries import DEFERRED, position_of, size_of, time_of
-from trio_nsqd.storage.run import lane_of
-from trio_nsqd.storage.search import Mark, first_since
+from trio_nsqd.broker.driver import ChannelDriver
+from trio_nsqd.broker.topic import Topic
+from trio_nsqd.channel.backlog import Backlog
+from trio_nsqd.clock import Clock
+from trio_nsqd.log.search import Mark, first_since
+from trio_nsqd.model import entries, spans
+from trio_nsqd.model.entries import DEFERRED, position_of, time_of
+from trio_nsqd.model.lanes import END, STARTS, Lanes
+from trio_nsqd.model.run import Run
 
 Target = int | Literal["earliest", "latest"]  # a time is wall-clock ns
 
@@ -22,85 +25,98 @@ class Moved:
     skipped: int
 
 
-async def seek(channel: Channel, target: Target, *, skip: bool, dry_run: bool) -> Moved:
-    """From here on the channel gets every retained message published at or after `target`.
+@attrs.frozen
+class Seek:
+    """After `run`, the channel gets every retained message that was published at or after `target`.
 
     Those it has yet to finish stay as they are, unless `skip` drops the ready ones from before `target`.
     """
-    if skip:
-        await _catch_up(channel)
-    foreign = {part.end for part in channel.topic.reserved if part.owner != channel.name}
-    while True:
-        if target == "latest":
-            marks = [(log.end, log.bytes) for log in channel.logs]
-        else:
-            marks = [await first_since(log, 0 if target == "earliest" else target, foreign) for log in channel.logs]
-        if all(position >= log.start for (position, _), log in zip(marks, channel.logs, strict=True)):
-            break
 
-    replayed = skipped = 0
-    lanes = []
-    for lane, (old, mark) in enumerate(zip(channel.lanes, marks, strict=True)):
-        earlier, later = old.below(mark[0]), _backlog_from(channel, lane, mark)
-        added = later.count - (old.count - earlier.count)
-        replayed += added
-        if skip and lane == 0:  # the other lane's messages are deferred
-            skipped += earlier.count
-            lanes.append(later)
-        else:
-            earlier.extend(later)
-            lanes.append(earlier if added else old)
-    if not dry_run:
-        channel.move(lanes, replayed, skipped)
-    if skip and target != "earliest":
-        skipped += await _skip_held(channel, target, marks, dry_run)
-    channel.advance()
-    return Moved(replayed, skipped)
+    topic: Topic
+    channel: ChannelDriver
+    clock: Clock
+    target: Target
+    skip: bool
+    dry_run: bool
 
+    async def run(self) -> Moved:
+        if self.skip:
+            await self._catch_up()
+        marks = await self._marks()
+        if self.channel.deleted:
+            return Moved(0, 0)
+        offers = Lanes(*(self._offer(lane, mark) for lane, mark in enumerate(marks)))
+        skipped = self.skip and self.channel.skip_backlog(marks[0][0], offers.immediate.bytes, dry_run=self.dry_run)
+        replayed = sum(
+            self.channel.replay(lane, mark[0], log.end, offer, dry_run=self.dry_run)
+            for lane, (mark, log, offer) in enumerate(zip(marks, self.topic.logs, offers, strict=True))
+        )
+        passed = Lanes(*(range(log.start, mark[0]) for log, mark in zip(self.topic.logs, marks, strict=True)))
+        if self.skip:
+            skipped += await self._skip_held(passed)
+        if self.target != "latest":
+            replayed += await self._replay_kept(passed.deferred.start)
+        return Moved(replayed, int(skipped))
 
-async def _catch_up(channel: Channel) -> None:
-    """Wait until every deferred message that is due has been made ready, which goes in slices."""
-    began, held = trio.current_time(), channel.held
-    while not channel.deleted and (channel.lanes[1].count or (held.counts[DEFERRED] and held.next_due() <= began)):
-        if channel.lanes[1].count:
-            await channel.logs[1].fetch(channel.lanes[1].start(0))
-        else:
+    async def _catch_up(self) -> None:
+        """Wait until every deferred message that is due has been made ready, which goes in slices."""
+        began, log = trio.current_time(), self.topic.logs.deferred
+        while self.channel.is_behind(began):
+            if (position := self.channel.backlog_start(1, log.end)) < log.end:
+                await log.read(position)  # so that a disk that fails ends the wait
+            self.channel.changed()
             await trio.lowlevel.checkpoint()
-        channel.advance()
 
+    async def _marks(self) -> list[Mark]:
+        logs = self.topic.logs
+        if self.target == "latest":
+            return [(log.end, log.bytes) for log in logs]
+        foreign = {part.end for part in self.topic.reserved if part.owner != self.channel.name}
+        while True:
+            marks = [await first_since(log, 0 if self.target == "earliest" else self.target, foreign) for log in logs]
+            if all(position >= log.start for (position, _), log in zip(marks, logs, strict=True)):
+                return marks
 
-def _backlog_from(channel: Channel, lane: int, mark: Mark) -> Backlog:
-    """All from `mark` to the hand-off, less what is not this channel's and what it has elsewhere."""
-    topic, log, (start, bytes_before) = channel.topic, channel.logs[lane], mark
-    withheld = Backlog() if channel.watching else topic.lanes[lane]
-    end, size = withheld.start(log.end), log.bytes - bytes_before - withheld.bytes
-    holes = [(part.start, part.end, part.bytes) for part in topic.reserved if part.owner != channel.name]
-    holes += [(position_of(entry), position_of(entry) + 1, size_of(entry)) for entry in channel.flight.entries()]
-    holes += channel.held.spans(start, end)
-    spans, at = [], start
-    for hole_start, hole_end, hole_size in sorted(holes):
-        if hole_end > at and hole_start < end:
-            if hole_start > at:
-                spans.append((at, hole_start))
-            size -= hole_size * (hole_end - max(at, hole_start)) // (hole_end - hole_start)
-            at = hole_end
-    if at < end:
-        spans.append((at, end))
-    return Backlog(spans, max(size, 0))
+    def _offer(self, lane: int, mark: Mark) -> Backlog:
+        """All from `mark` to the hand-off that may be this channel's."""
+        log, (start, bytes_before) = self.topic.logs[lane], mark
+        withheld = Backlog() if self.channel.watching else self.topic.withheld(lane)
+        end, size = withheld.start(log.end), log.bytes - bytes_before - withheld.bytes
+        foreign = [part for part in self.topic.reserved if part.owner != self.channel.name]
+        for part in foreign:
+            size -= (
+                part.bytes * spans.count(spans.clip([(part.start, part.end)], start, end)) // (part.end - part.start)
+            )
+        return Backlog(spans.subtract([(start, end)], [(part.start, part.end) for part in foreign]), size)
 
+    async def _skip_held(self, passed: Lanes[range]) -> int:
+        """Skip ready messages that are surely older than the target: by position, or by when they became ready."""
+        cutoff = self.target // 1_000_000 - self.clock.read().epoch if isinstance(self.target, int) else math.inf
 
-async def _skip_held(channel: Channel, target: int | Literal["latest"], marks: list[Mark], dry_run: bool) -> int:
-    """Ready messages that are surely older than `target`: by their position, or by when they became ready."""
-    cutoff = math.inf if target == "latest" else target // 1_000_000 - channel.broker.wall.epoch()
-    searched = [range(log.start, position) for log, (position, _) in zip(channel.logs, marks, strict=True)]
+        def is_old(entry: int) -> bool:
+            return time_of(entry) < cutoff or (position := position_of(entry)) in passed.at(position)
 
-    def older(entry: int) -> bool:
-        return time_of(entry) < cutoff or position_of(entry) in searched[lane_of(position_of(entry))]
+        total = position = 0
+        while position < END:
+            count, position = self.channel.skip_held(position, is_old, dry_run=self.dry_run)
+            total += count
+            await trio.lowlevel.checkpoint()
+        return total
 
-    ready, count = channel.held.copy_of_ready(), 0
-    if not dry_run:
-        return await channel.release(ready, lambda some: channel.drop("seek", len(some)), older)
-    for start in range(0, len(ready), SLICE):
-        count += sum(map(older, filter(channel.held.holds, ready[start : start + SLICE])))
-        await trio.lowlevel.checkpoint()
-    return count
+    async def _replay_kept(self, end: int) -> int:
+        """Replay the long-deferred messages that the topic keeps below its log's start."""
+        log, since = self.topic.logs.deferred, self.target if isinstance(self.target, int) else 0
+        total, position = 0, STARTS.deferred
+        while (first := next(map(position_of, self.topic.kept_between(position, end)), None)) is not None:
+            run, position = await log.read(first), first + 1
+            if self.channel.deleted:
+                break
+            if isinstance(run, Run):  # asked for again, since they may have expired meanwhile
+                offered, epoch, position = [], self.clock.read().epoch, run.end
+                for entry in self.topic.kept_between(first, min(run.end, end)):
+                    if run.timestamp(at := position_of(entry)) >= since:
+                        offered.append(
+                            entries.pack(run.dues[at - run.first] - epoch, at, entries.size_of(entry), 0, DEFERRED)
+                        )
+                total += self.channel.replay_entries(offered, dry_run=self.dry_run)
+        return total

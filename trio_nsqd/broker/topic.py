@@ -1,33 +1,39 @@
 """A topic: two logs that publishers append to, and the channels that read them."""
 
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from heapq import merge
 
 import attrs
 import trio
 
-from trio_nsqd.broker import limits
-from trio_nsqd.broker.backlog import Backlog
-from trio_nsqd.broker.channel import Channel
-from trio_nsqd.broker.latency import summarise
-from trio_nsqd.broker.queue import Queue
+from trio_nsqd.broker.checkpoints import Sequel
+from trio_nsqd.broker.driver import ChannelDriver
 from trio_nsqd.broker.retention import Retention
-from trio_nsqd.broker.settings import TopicSettings, resolve
-from trio_nsqd.broker.statistics import TopicStatistics
+from trio_nsqd.broker.scanner import Alarm
+from trio_nsqd.broker.services import Services
+from trio_nsqd.channel.backlog import Backlog
+from trio_nsqd.channel.latency import summarise
+from trio_nsqd.channel.waiting import Waiting
+from trio_nsqd.log.committer import Commit, Committer
+from trio_nsqd.log.reader import Reader
+from trio_nsqd.log.segments import Plan
+from trio_nsqd.log.store import StoredTopic
 from trio_nsqd.logs import logger
+from trio_nsqd.model import rows, spans
+from trio_nsqd.model.entries import position_of
+from trio_nsqd.model.instant import Instant
+from trio_nsqd.model.lanes import LANE_LENGTH, Lanes
+from trio_nsqd.model.rows import Changes, Reserved, SavedChannel, TopicRow
+from trio_nsqd.model.run import Gap
+from trio_nsqd.model.settings import Overrides, TopicSettings, resolve
+from trio_nsqd.model.statistics import TopicStatistics
 from trio_nsqd.protocol import names
 from trio_nsqd.protocol.frames import Bytes
-from trio_nsqd.storage import rows
-from trio_nsqd.storage.committer import Commit, Committer
-from trio_nsqd.storage.log import Log
-from trio_nsqd.storage.reclaim import Plan
-from trio_nsqd.storage.record import stored_size
-from trio_nsqd.storage.rows import Changes, Reserved, SavedChannel, SavedTopic, Settings, TopicRow
-from trio_nsqd.storage.run import lane_of
-
-if TYPE_CHECKING:
-    from trio_nsqd.broker.broker import Broker
 
 _EPHEMERAL_TIDYING = 0.05
+_PATIENCE = 4.0  # most stragglers finish by themselves, and need no copying
 
 
 class Refused(Exception):
@@ -38,206 +44,369 @@ class Refused(Exception):
         self.code = code
 
 
-class Topic(Queue):
+@attrs.frozen
+class Listener:
+    """What a topic tells its broker."""
+
+    channel_exists: Callable[[str, str, bool], None]  # topic, channel, and whether it now does
+    deserted: Callable[[str], None]  # an ephemeral topic has lost its last channel
+    tidied: Callable[[], None]  # an ephemeral topic has been busy
+
+
+class Topic:
     """Its own backlog is what it has not handed off: nothing, while it has a channel and is not paused."""
 
-    def __init__(self, broker: "Broker", saved: SavedTopic) -> None:
-        self.number, self.name = saved.number, saved.row.name
+    def __init__(self, services: Services, listener: Listener, committer: Committer, stored: StoredTopic) -> None:
+        saved, row = stored.saved, stored.saved.row
+        self.number, self.name, self.label = saved.number, row.name, f"topic {row.name}"
         self.ephemeral = names.is_ephemeral(self.name)
-        logs = broker.store.open_logs(saved, in_memory=self.ephemeral)
-        super().__init__(broker, f"topic {self.name}", logs, saved.row)
-        self.committers = [Committer(log, self) for log in self.logs]
-        self.reserved = saved.row.reserved
-        self.retention = Retention(self, saved.row)
-        self.message_bytes = self.rejected_count = 0
-        self.awaiting_channels = saved.row.awaiting_channels  # nsqlookupd may know of some: hold the hand-off
-        self.dirty = False
-        self.channels: dict[str, Channel] = {}
-        self._takers = 0
+        self.logs = stored.logs
+        self.paused, self.overrides, self.reserved = row.paused, row.settings, row.reserved
+        self.awaiting_channels = row.awaiting_channels  # nsqlookupd may know of some: hold the hand-off
+        self.deleted = False
+        self.settings = resolve(TopicSettings, services.options, self.overrides)
+        self.channels: dict[str, ChannelDriver] = {}
+        self._services, self._listener, self._committer = services, listener, committer
+        self._options, self._clock, self._checkpoints = services.options, services.clock, services.checkpoints
+        self._reader = Reader(self.logs, self._on_arrival)
+        self._waiting = Waiting(self._reader, self._on_drop, row.backlog)
+        self._backlogs = self._waiting.backlogs
+        self._retention = Retention(saved, self._clock.read())
+        self.kept_between = self._retention.kept_between
+        self._kept_pages = {*saved.kept}
+        self._alarm = Alarm(services.scanner, self._on_alarm)
+        self._watchers: dict[str, ChannelDriver] = {}
+        self._receivers = self._watchers  # the channels that are given each message as it is committed
+        self._changed_channels: dict[ChannelDriver, None] = {}
+        self._dirty = False
+        self._rewrite_at = math.inf
+        self._message_count = self._message_bytes = self._rejected_count = 0
+        self._created_in: dict[str | None, int] = {}  # the checkpoints that first store it and its channels
         for name, channel in saved.channels.items():
-            self._add(Channel(self, name, channel))
-        self._apply_settings()
+            self._add(name, channel, watching=False)
+        self._reconsider()
+        self._waiting_since()
 
-    def _apply_settings(self) -> None:
-        self.settings = settings = resolve(TopicSettings, self.broker.options, self.overrides)
-        self.drops_oldest = settings.max_bytes > 0 and settings.overflow == "drop-oldest"
-        self.rejects = settings.max_bytes > 0 and not self.drops_oldest
-        self.bounded = self.drops_oldest or self.ephemeral
-        for channel in self.channels.values():
-            channel.flight.meter(self.rejects)
-
-    def log_at(self, position: int) -> Log:
-        return self.logs[lane_of(position)]
-
-    @property
-    def depth(self) -> int:
-        return self.lanes[0].count + self.lanes[1].count
-
-    @property
-    def disk_bytes(self) -> int:
-        return 0 if self.ephemeral else sum(segment.length for log in self.logs for segment in log.segments)
-
-    @property
-    def flowing(self) -> bool:
-        return self._takers > 0 and not self.paused and not self.awaiting_channels
+    # Publishing
 
     def publish(self, bodies: list[Bytes], size: int, delay: float) -> Commit:
         if self.settings.max_bytes:
             self._check_cap(bodies, size)
-        health = self.logs[0].volume.health
-        if not health.admit(stored_size(len(bodies), size)):
-            raise Refused("DISK_FULL", "the disk is full")
-        return self.committers[delay > 0].stage(bodies, size, delay)
+        log = self.logs.deferred if delay else self.logs.immediate
+        if log.fault:
+            raise Refused("DISK_FAILED", log.fault)
+        return self._committer.stage(log, self._committed, bodies, size, delay)
 
     def _check_cap(self, bodies: list[Bytes], size: int) -> None:
         cap, used = self.settings.max_bytes, 0
-        if self.drops_oldest:
+        if self.settings.drops_oldest:
             size = max(map(len, bodies))  # one that could never be kept is not worth an OK
         else:
-            takers = (channel for channel in self.channels.values() if not channel.watching)
-            used = max((channel.waiting_bytes + channel.flight.bytes for channel in takers), default=0)
-            used += self.waiting_bytes + sum(committer.pending_bytes for committer in self.committers)
+            used = max((each.unfinished_bytes for each in self.channels.values() if not each.watching), default=0)
+            used += self._waiting.bytes + self.pending_bytes
         if used + size > cap:
             raise Refused("TOPIC_FULL", f"{size} more bytes would take topic {self.name} past its max_bytes of {cap}")
 
-    def committed(self, start: int, end: int, size: int) -> None:
-        self.changed()
-        self.message_bytes += size
-        flowing = self.flowing
-        self.message_count += end - start
-        if not flowing:
-            self.append(start, end, size)
-        for channel in self.channels.values():
-            if flowing or channel.watching:
-                channel.append(start, end, size)
-                channel.message_count += end - start
-        self.advance_all()
+    def count_refusal(self, messages: int) -> None:
+        self._rejected_count += messages
 
-    def filled_segment(self) -> None:
-        if not self.ephemeral and any(channel.consumers for channel in self.channels.values()):
+    def _committed(self, start: int, end: int, size: int) -> None:
+        if not self._dirty:
             self.changed()
-            self.broker.checkpoints.hurry()
+        self._message_count += end - start
+        self._message_bytes += size
+        lane = start >= LANE_LENGTH
+        for channel in self._receivers.values():
+            channel.add(lane, start, end, size)
+        if self._receivers is not self.channels:
+            self._backlogs[lane].add(start, end, size)
+            if self.ephemeral or self.settings.max_bytes:
+                self._trim()
 
-    async def save(self) -> None:
+    # Its own backlog
+
+    @property
+    def depth(self) -> int:
+        return self._waiting.unread_count
+
+    @property
+    def pending_bytes(self) -> int:
+        return sum(map(self._committer.pending_bytes, self.logs))
+
+    def withheld(self, lane: int) -> Backlog:
+        """What it has not handed off. It is not the caller's to change."""
+        return self._backlogs[lane]
+
+    def _reconsider(self) -> None:
+        """Start or stop handing off, after any change to what decides that."""
+        flowing = len(self.channels) > len(self._watchers) and not (self.paused or self.awaiting_channels)
+        before, self._receivers = self._receivers, self.channels if flowing else self._watchers
         self.changed()
-        await self.broker.save()
-
-    def advance(self) -> None:
-        if self.deleted:
-            return
-        if self.flowing and self.depth:
-            lanes, self.lanes = self.lanes, [Backlog(), Backlog()]
-            self.changed()
+        if self._receivers is not before:
             for channel in self.channels.values():
-                if not channel.watching:
-                    channel.receive(lanes)
+                if flowing and not channel.watching:
+                    channel.add_backlogs(self._backlogs)
+                channel.changed()  # whether its row follows the logs has changed
+        if flowing:
+            for backlog in self._backlogs:
+                backlog.clear()
+        self._trim()
+
+    def _trim(self) -> None:
         if self.ephemeral and not self.awaiting_channels:
-            limits.keep_window(self, self.broker.options.mem_queue_size, lanes=2)
-        if self.drops_oldest:
-            limits.keep_newest(self, self.settings.max_bytes)
+            self._waiting.keep_count(self._options.mem_queue_size, self._backlogs)
+        if self.settings.drops_oldest and self.depth:
+            if self._waiting.keep_bytes(self.settings.max_bytes):
+                self._alarm.set(trio.current_time())
+            for channel in self.channels.values():  # which have that much less room
+                channel.changed()
 
-    def changed(self) -> None:
-        if not self.dirty and not self.deleted:
-            self.dirty = True
-            if self.ephemeral:
-                self.wake_at(trio.current_time() + _EPHEMERAL_TIDYING)
-            else:
-                self.broker.checkpoints.include(self)
-
-    def tick(self, now: float) -> None:
-        self.advance()
-        if not self.ephemeral:
-            self.changed()  # a checkpoint is what lets space go
-        elif any(plans := self.snapshot({})):
-            self.broker.nursery.start_soon(self.retention.carry_out, plans)
-
-    def snapshot(self, changes: Changes) -> list[Plan]:
-        """Add this topic's rows to `changes`. Returns what may be deleted once they are stored."""
-        self.dirty = False
-        plans, again = self.retention.plan(trio.current_time())
-        self.wake_at(again)
-        children = sum(channel.snapshot(changes) for channel in self.channels.values())
-        changes[rows.key(self.number)] = TopicRow(
-            name=self.name,
-            logs=[log.row() for log in self.logs],
-            backlog=[lane.row() for lane in self.lanes],
-            paused=self.paused,
-            awaiting_channels=self.awaiting_channels,
-            settings=self.overrides,
-            reserved=list(self.reserved),
-            history=list(self.retention.history),
-            waiting_since=self._waiting_since,
-            children=children,
+    def _waiting_since(self) -> int | None:
+        return self._waiting.head_published_at(
+            self._backlogs.immediate if self._backlogs.immediate.count else self._backlogs.deferred
         )
-        return plans
 
-    def channel(self, name: str, *, watching: bool = False) -> Channel:
-        """Find it or make it. The first inherits the topic's backlog."""
-        if name not in self.channels:
-            channel = Channel(self, name, SavedChannel(), watching=watching)
-            channel.flight.meter(self.rejects)
-            self._add(channel)
-            if channel.durable:
-                channel.created_in = self.broker.checkpoints.next
-            logger.info("%s created", channel.label)
-            self.broker.announce(self.name, name, True)
-            self.changed()
-            if watching:
-                channel.receive(self.lanes)
-            self.advance()
-        return self.channels[name]
+    def _on_arrival(self) -> None:
+        self._waiting_since()  # which remembers the answer, if this is what it was waiting for
+        self._trim()
+        self._reader.rest(done=True)
 
-    def _add(self, channel: Channel) -> None:
-        self.channels[channel.name] = channel
-        self._takers += not channel.watching
-
-    def delete_channel(self, channel: Channel) -> None:
-        del self.channels[channel.name]
-        self._takers -= not channel.watching
-        self.reserved = [attrs.evolve(r, owner=None) if r.owner == channel.name else r for r in self.reserved]
-        channel.close()
-        logger.info("%s deleted", channel.label)
-        self.broker.checkpoints.delete(channel.keys())
-        self.broker.announce(self.name, channel.name, False)
+    def _on_drop(self, cause: str, count: int, gap: Gap | None) -> None:
+        self._services.count_drop(self.label, cause, count, gap)
         self.changed()
-        if self.ephemeral and not self.channels and not self.deleted and not (channel.watching and self.depth):
-            self.broker.delete_topic(self)
 
-    def configure(self, overrides: Settings) -> None:
-        self.overrides = overrides
-        self._apply_settings()
-        self.changed()
-        self.advance_all()
+    def count_torn(self, count: int) -> None:
+        self._waiting.drop("torn", count)
 
-    def advance_all(self) -> None:
-        self.advance()
+    # Operators
+
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        self._reconsider()
+
+    def set_awaiting_channels(self, awaiting: bool) -> None:
+        self.awaiting_channels = awaiting
+        self._reconsider()
+
+    def configure(self, overrides: Overrides) -> None:
+        self.overrides, self.settings = overrides, resolve(TopicSettings, self._options, overrides)
         for channel in self.channels.values():
-            channel.advance()
+            channel.configure(channel.overrides)
+        self._reconsider()
 
     def empty(self) -> None:
         """Discard what no channel has been given, for good: a seek will pass over it."""
-        self.drop("emptied", self.depth)
-        for lane in self.lanes:
-            self.reserved += [Reserved(*span, lane.bytes * (span[1] - span[0]) // lane.count) for span in lane.spans]
-        self.lanes = [Backlog(), Backlog()]
+        self._waiting.drop("emptied", self.depth)
+        for backlog in self._backlogs:
+            self.reserved += [Reserved(a, b, backlog.bytes * (b - a) // backlog.count) for a, b in backlog.spans]
+            backlog.clear()
 
-    def statistics(self, channels: list[Channel], include_clients: bool) -> TopicStatistics:
-        since, settings = self.waiting_since(), self.settings
+    def close(self) -> None:
+        """The broker has deleted it."""
+        self.deleted = True
+        self._alarm.cancel()
+        for channel in [*self.channels.values()]:
+            self.delete_channel(channel)
+        for backlog in self._backlogs:
+            backlog.clear()
+        self._retention.clear()
+        if not self.ephemeral:
+            pages = (rows.key(self.number, rows.KEPT, page) for page in self._kept_pages)
+            self._checkpoints.delete([rows.key(self.number), *pages])
+
+    # Its channels
+
+    def channel(self, name: str, *, watching: bool = False) -> ChannelDriver:
+        """Find it or make it. The first inherits the topic's backlog."""
+        if name not in self.channels:
+            channel = self._add(name, SavedChannel(), watching=watching)
+            if channel.durable:
+                self._created_in[name] = self._checkpoints.next
+            logger.info("%s created", channel.label)
+            self._listener.channel_exists(self.name, name, True)
+            if watching:
+                channel.add_backlogs(self._backlogs)
+            self._reconsider()
+        return self.channels[name]
+
+    def _add(self, name: str, saved: SavedChannel, *, watching: bool) -> ChannelDriver:
+        self.channels[name] = channel = ChannelDriver(self._services, self, name, saved, watching=watching)
+        if watching:
+            self._watchers[name] = channel
+        channel.changed()
+        return channel
+
+    def delete_channel(self, channel: ChannelDriver) -> None:
+        del self.channels[channel.name]
+        self._watchers.pop(channel.name, None)
+        self._created_in.pop(channel.name, None)
+        self._changed_channels.pop(channel, None)
+        self.reserved = [attrs.evolve(r, owner=None) if r.owner == channel.name else r for r in self.reserved]
+        channel.close()
+        logger.info("%s deleted", channel.label)
+        self._listener.channel_exists(self.name, channel.name, False)
+        if not self.deleted:
+            self._reconsider()
+            if self.ephemeral and not self.channels and not (channel.watching and self.depth):
+                self._listener.deserted(self.name)
+
+    def channel_changed(self, channel: ChannelDriver) -> None:
+        self._changed_channels[channel] = None
+        self.changed()
+
+    def channel_deserted(self, channel: ChannelDriver) -> None:
+        if channel.ephemeral:
+            self.delete_channel(channel)
+
+    def window_of(self, channel: ChannelDriver) -> int:
+        if not channel.watching:
+            return self._options.mem_queue_size
+        # A watcher may lag by any amount, as long as the log has to keep those messages anyway.
+        end = self.logs.immediate.end
+        starts = (other.backlog_start(0, end) for other in self.channels.values() if not other.watching)
+        kept_from = min([self._backlogs.immediate.start(end), *starts])
+        return self._options.mem_queue_size + channel.count_from(kept_from) + self._backlogs.deferred.count
+
+    def allowance_of(self, channel: ChannelDriver) -> int:
+        # What the topic has not handed off is newer than all that a channel has.
+        return max(self.settings.max_bytes - (0 if channel.watching else self._waiting.bytes), 0)
+
+    # Checkpoints, and giving space back
+
+    def mark_created(self) -> None:
+        self._created_in[None] = self._checkpoints.next
+
+    async def stored(self, channel: str | None = None) -> None:
+        """Wait until its creation is on disk, and that channel's. Raises OSError."""
+        await self._checkpoints.reach(max(self._created_in.get(name, 0) for name in (None, channel)))
+
+    def changed(self) -> None:
+        if not self._dirty and not self.deleted:
+            self._dirty = True
+            if self.ephemeral:
+                self._alarm.set(trio.current_time() + _EPHEMERAL_TIDYING)
+            else:
+                self._checkpoints.include(self)
+
+    def _on_alarm(self, _: float) -> None:
+        self._trim()
+        if self.ephemeral:
+            self.snapshot({})
+            self._listener.tidied()
+        else:
+            self.changed()  # a checkpoint is what lets space go
+
+    def _pins(self, start: int, end: int) -> Iterator[int]:
+        yield from self.kept_between(start, end)
+        for channel in self.channels.values():
+            yield from channel.pins(start, end)
+
+    def _held_between(self, start: int, end: int) -> Iterator[int]:
+        if start >= end:
+            return iter(())
+        return merge(*(channel.held_between(start, end) for channel in self.channels.values()), key=position_of)
+
+    def release(self, *, thorough: bool) -> None:
+        """Let each log forget all that no backlog, held or leased message, or retention needs."""
+        channels, now = self.channels.values(), self._clock.read()
+        starts = Lanes(
+            *(
+                min(
+                    [
+                        self._backlogs[lane].start(log.end),
+                        *(channel.backlog_start(lane, log.end) for channel in channels),
+                    ]
+                )
+                for lane, log in enumerate(self.logs)
+            )
+        )
+        if self.settings.retain and not (self.ephemeral or self.deleted):
+            present, retain = Lanes(*(log.start for log in self.logs)), round(self.settings.retain * 1000)
+            starts, again = self._retention.advance(retain, present, starts, self._held_between, now)
+            self._alarm.set(again)
+        else:
+            self._retention.clear()
+        for log, start in zip(self.logs, starts, strict=True):
+            log.release(start, self._pins, thorough=thorough)
+        self.reserved = [part for part in self.reserved if part.end > self.logs.at(part.start).start]
+
+    def snapshot(self, changes: Changes) -> Sequel | None:
+        """Add its rows that changed. Returns how to give back the space that storing those will free."""
+        if self.deleted:
+            return None
+        self.release(thorough=False)
+        self._dirty, now = False, self._clock.now
+        self._reader.rest(done=True)
+        follows = [(log.end, log.bytes) for log in self.logs] if self._receivers is self.channels else None
+        changed, self._changed_channels = self._changed_channels, {}
+        for channel in changed:
+            channel.snapshot(changes, follows)
+        for number, page in self._retention.take_changes(now).items():
+            changes[rows.key(self.number, rows.KEPT, number)] = page
+            (self._kept_pages.add if page else self._kept_pages.discard)(number)
+        changes[rows.key(self.number)] = TopicRow(
+            name=self.name,
+            logs=[log.row() for log in self.logs],
+            backlog=self._waiting.rows(),
+            paused=self.paused,
+            awaiting_channels=self.awaiting_channels,
+            settings=self.overrides,
+            reserved=[*self.reserved],
+            history=[*self._retention.history],
+            children=len(self._kept_pages) + sum(channel.row_count for channel in self.channels.values()),
+        )
+        plans = self._plan(now)
+        return partial(self._reclaim, plans) if any(plans) else None
+
+    def _plan(self, now: Instant) -> list[Plan]:
+        if rewrite := now.seconds >= self._rewrite_at:
+            self._rewrite_at = math.inf
+        plans, unjudged = zip(*(log.plan(self._pins, rewrite=rewrite) for log in self.logs), strict=True)
+        if any(unjudged):
+            self._rewrite_at = min(self._rewrite_at, now.seconds + _PATIENCE)
+        self._alarm.set(self._rewrite_at)
+        return [*plans]
+
+    async def _reclaim(self, plans: list[Plan], stored: bool) -> None:
+        for log, plan in zip(self.logs, plans, strict=True):
+            if not stored:
+                log.give_up(plan)
+                self.changed()
+            elif not await log.carry_out(plan) and not self.deleted:
+                self._alarm.set(trio.current_time() + _PATIENCE)
+
+    # Figures
+
+    @property
+    def segment_bytes(self) -> int:
+        return sum(log.segment_bytes for log in self.logs)
+
+    def statistics(self, channels: list[ChannelDriver], include_clients: bool, now: Instant) -> TopicStatistics:
+        since, settings = self._waiting_since(), self.settings
         windows = (channel.latency for channel in self.channels.values())
         return TopicStatistics(
             topic_name=self.name,
-            channels=[channel.statistics(include_clients) for channel in channels],
+            channels=[channel.statistics(include_clients, now) for channel in channels],
             depth=self.depth,
             backend_depth=0 if self.ephemeral else self.depth,
-            message_count=self.message_count,
-            message_bytes=self.message_bytes,
+            message_count=self._message_count,
+            message_bytes=self._message_bytes,
             paused=self.paused,
-            e2e_processing_latency=summarise(windows, self.broker.options.e2e_processing_latency_percentiles),
-            disk_bytes=self.disk_bytes,
-            rejected_count=self.rejected_count,
-            dropped=dict(self.dropped),
-            oldest_age_seconds=max(self.broker.wall.ms() - since, 0) / 1000 if since else 0.0,
+            e2e_processing_latency=summarise(windows, self._options.e2e_processing_latency_percentiles, now),
+            disk_bytes=0 if self.ephemeral else self.segment_bytes + sum(log.tail_bytes for log in self.logs),
+            rejected_count=self._rejected_count,
+            dropped=dict(self._waiting.dropped),
+            oldest_age_seconds=max(now.wall_ms - since, 0) / 1000 if since else 0.0,
             max_bytes=settings.max_bytes,
             overflow=settings.overflow,
             retain_seconds=settings.retain,
         )
+
+    def check_invariants(self) -> None:
+        """Raises AssertionError if a channel is at odds with itself, or needs what a log may have let go."""
+        for lane, log in enumerate(self.logs):
+            self._backlogs[lane].check_invariants()
+            assert not spans.subtract(self._backlogs[lane].spans, [(log.start, log.end)])
+            assert all(channel.backlog_start(lane, log.end) >= log.start for channel in self.channels.values())
+        for channel in self.channels.values():
+            channel.check_invariants()

@@ -51,9 +51,9 @@ def check(
     repair: Annotated[bool, typer.Option("--repair", help="Rebuild the state database if it is unusable.")] = False,
 ) -> None:
     """Verify every record and row in a data folder. The status is 1 if anything is wrong."""
-    from trio_nsqd.storage.check import Check
-    from trio_nsqd.storage.folder import open_folder
-    from trio_nsqd.storage.repair import repair as rebuild
+    from trio_nsqd.disk.folder import open_folder
+    from trio_nsqd.offline.check import Check
+    from trio_nsqd.offline.repair import repair as rebuild
 
     log_to_stderr("error")
     with open_folder(data_path, create=False) as folder, _failing_as("check"):
@@ -83,9 +83,9 @@ def check(
 def export(out: Annotated[Path, typer.Argument(metavar="OUT")], data_path: DataPath = Path()) -> None:
     """Write every topic, channel and unfinished message to OUT, as a data folder that nsqd opens."""
     from trio_nsqd.daemon import ungrouped
-    from trio_nsqd.storage.folder import open_folder
-    from trio_nsqd.storage.nsqd_export import Export
-    from trio_nsqd.storage.store import open_store
+    from trio_nsqd.disk.folder import open_folder
+    from trio_nsqd.log.store import open_store
+    from trio_nsqd.offline.nsqd_export import Export
 
     async def run() -> Export:
         with (

@@ -7,8 +7,8 @@ import attrs
 
 from trio_nsqd import values
 from trio_nsqd.broker import dead
-from trio_nsqd.broker.channel import Channel
-from trio_nsqd.broker.seek import Target, seek
+from trio_nsqd.broker.driver import ChannelDriver
+from trio_nsqd.broker.seek import Seek, Target
 from trio_nsqd.broker.topic import Topic
 from trio_nsqd.http import params
 from trio_nsqd.http.messages import HttpError, Request, Response, json_response
@@ -16,7 +16,7 @@ from trio_nsqd.node import Node
 from trio_nsqd.options import FLAGS
 
 
-def queue(node: Node, request: Request) -> Topic | Channel:
+def queue(node: Node, request: Request) -> Topic | ChannelDriver:
     """Whichever the path is about."""
     return params.topic(node, request) if request.path.startswith("/topic/") else params.channel(node, request)
 
@@ -35,8 +35,8 @@ async def delete_topic(node: Node, request: Request) -> None:
 
 
 async def delete_channel(node: Node, request: Request) -> None:
-    channel = params.channel(node, request)
-    channel.topic.delete_channel(channel)
+    topic, channel = params.topic_and_channel(node, request)
+    topic.delete_channel(channel)
 
 
 async def empty_topic(node: Node, request: Request) -> None:
@@ -82,21 +82,22 @@ def _message_id(text: str) -> int:
     return int(text, 16)
 
 
-async def _release_dead(node: Node, request: Request, action: dead.Action) -> Response:
-    channel = params.channel(node, request)
+async def _release_dead(node: Node, request: Request, *, requeue: bool) -> Response:
+    topic, channel = params.topic_and_channel(node, request)
+    action = channel.revive if requeue else channel.discard
     id = params.optional(request, "id", _message_id)
-    count = await dead.release(channel, action, id)
+    count = await (dead.release_all(action) if id is None else dead.release_one(topic, channel, action, id))
     if id is not None and not count:
         raise HttpError(404, "MESSAGE_NOT_FOUND", "this channel has no dead letter with that id")
     return json_response({"count": count})
 
 
 async def requeue_dead(node: Node, request: Request) -> Response:
-    return await _release_dead(node, request, dead.requeue)
+    return await _release_dead(node, request, requeue=True)
 
 
 async def empty_dead(node: Node, request: Request) -> Response:
-    return await _release_dead(node, request, dead.discard)
+    return await _release_dead(node, request, requeue=False)
 
 
 def _seek_target(text: str) -> Target:
@@ -113,9 +114,10 @@ def _seek_target(text: str) -> Target:
 
 
 async def seek_channel(node: Node, request: Request) -> Response:
-    channel = params.channel(node, request)
+    topic, channel = params.topic_and_channel(node, request)
     target = params.parsed("to", params.required(request, "to"), _seek_target)
     skip, dry_run = (params.optional(request, name, values.boolean) for name in ("skip", "dry_run"))
     if (target, skip) in (("latest", False), ("earliest", True)):
         raise HttpError(400, "INVALID_ARG_SKIP", "a seek to latest always skips, and one to earliest never does")
-    return json_response(await seek(channel, target, skip=skip or target == "latest", dry_run=bool(dry_run)))
+    seek = Seek(topic, channel, node.clock, target, skip=skip or target == "latest", dry_run=bool(dry_run))
+    return json_response(await seek.run())

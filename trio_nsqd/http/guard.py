@@ -86,14 +86,23 @@ def _is_trusted(node: Node, request: Request) -> bool:
     return any(address in ipaddress.ip_network(network) for network in node.options.http_trusted_cidr)
 
 
-async def check_grant(authority: Authority, request: Request, topic: str) -> None:
+def _credentials(request: Request) -> Credentials:
     scheme, _, secret = request.headers.get(b"authorization", b"").strip().partition(b" ")
     if scheme.lower() != b"bearer" or not secret:
         raise HttpError(401, "UNAUTHORIZED", "send the header Authorization: Bearer SECRET", _CHALLENGE)
     tls = request.tls
+    return Credentials(secret.strip(), request.peer.host, bool(tls), (tls and tls.common_name) or "")
+
+
+def has_grant(authority: Authority, request: Request, topic: str) -> bool:
+    """Whether it may publish there, as far as can be told without asking an auth server."""
+    grant = authority.recall_nowait(_credentials(request))
+    return grant is not None and grant.allows(topic)
+
+
+async def check_grant(authority: Authority, request: Request, topic: str) -> None:
     try:
-        credentials = Credentials(secret.strip(), request.peer.host, bool(tls), (tls and tls.common_name) or "")
-        grant = await authority.recall(credentials)
+        grant = await authority.recall(_credentials(request))
     except AuthError as error:
         detail = "the auth server refused this secret" if error.denied else "no auth server could check this secret"
         raise HttpError(401, "UNAUTHORIZED", detail, _CHALLENGE) from None

@@ -8,9 +8,9 @@ from urllib.parse import parse_qsl, unquote
 import attrs
 import msgspec
 
+from trio_nsqd.log.committer import Commit
 from trio_nsqd.net.listeners import Peer
 from trio_nsqd.net.tls import Tls
-from trio_nsqd.storage.committer import Commit
 
 TEXT = "text/plain; charset=utf-8"
 JSON = "application/json; charset=utf-8"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from trio_nsqd.broker.channel import Channel
+from trio_nsqd.broker.driver import ChannelDriver
 from trio_nsqd.broker.topic import Topic
 from trio_nsqd.http.messages import HttpError, Request
 from trio_nsqd.node import Node
@@ -70,8 +70,12 @@ def topic_and_channel_name(node: Node, request: Request) -> tuple[Topic, str]:
     return topic(node, request), name
 
 
-def channel(node: Node, request: Request) -> Channel:
+def topic_and_channel(node: Node, request: Request) -> tuple[Topic, ChannelDriver]:
     parent, name = topic_and_channel_name(node, request)
     if name not in parent.channels:
         raise HttpError(404, "CHANNEL_NOT_FOUND")
-    return parent.channels[name]
+    return parent, parent.channels[name]
+
+
+def channel(node: Node, request: Request) -> ChannelDriver:
+    return topic_and_channel(node, request)[1]

@@ -17,7 +17,18 @@ _SLICE = 128 << 10  # of a body, split before other tasks get a turn
 
 
 async def pub(node: Node, request: Request) -> Response:
-    topic = await _permitted_topic(node, request)
+    return _stage_body(node, request, await _permitted_topic(node, request))
+
+
+def pub_nowait(node: Node, request: Request) -> Response | None:
+    """The same, or None if that takes a word with an auth server."""
+    topic = _topic(node, request)
+    if node.authority and not guard.has_grant(node.authority, request, topic):
+        return None
+    return _stage_body(node, request, topic)
+
+
+def _stage_body(node: Node, request: Request, topic: str) -> Response:
     if not request.body:
         raise HttpError(400, "MSG_EMPTY")
     return _stage(node, request, topic, [request.body], len(request.body))
@@ -62,9 +73,14 @@ async def _binary_bodies(data: bytes, limits: Limits) -> tuple[list[Bytes], int]
     return body.bodies, body.size
 
 
-async def _permitted_topic(node: Node, request: Request) -> str:
+def _topic(node: Node, request: Request) -> str:
     if (name := request.query.get("topic", "")) not in node.broker.topics:  # one that exists is valid
         params.topic_name(request)
+    return name
+
+
+async def _permitted_topic(node: Node, request: Request) -> str:
+    name = _topic(node, request)
     if node.authority:
         await guard.check_grant(node.authority, request, name)
     return name

@@ -23,7 +23,7 @@ class RequestReader:
         self.requests: deque[Request] = deque()
         self.error: HttpError | None = None
         self.unfinished: Request | None = None  # its head is here, its body not yet
-        self.mid_request = False
+        self.mid_request = self.expects_continue = False
         self._options, self._peer, self._tls = options, peer, tls
         self._parser = self._new_parser()
         self._target = b""
@@ -50,6 +50,15 @@ class RequestReader:
                 self.error = self.error or HttpError(400, "BAD_REQUEST", "this is not valid HTTP")
         if self._fruitless > MAX_HEAD:
             self.error = self.error or HttpError(*_HEAD_TOO_BIG)
+
+    @property
+    def buffered(self) -> int:
+        return len(self._body)
+
+    def take_continue(self) -> bool:
+        """Whether the client is waiting for a `100 Continue`. The caller must then send it."""
+        expects, self.expects_continue = self.expects_continue, False
+        return expects
 
     def release(self) -> None:
         """httptools' parser refers back to us, so the garbage collector would be slow to free a part of a body."""
@@ -103,6 +112,7 @@ class RequestReader:
         self._room = options.max_msg_size if path == "/pub" else options.max_body_size
         if int(self._headers.get(b"content-length", 0)) > self._room:
             self._refuse_body()
+        self.expects_continue = self._headers.get(b"expect", b"").lower() == b"100-continue"
 
     def on_body(self, part: bytes) -> None:
         self._fruitless = 0
@@ -115,4 +125,4 @@ class RequestReader:
             request.body = bytes(self._body)
             self._body.clear()
             self.requests.append(request)
-        self.unfinished, self.mid_request, self._fruitless = None, False, 0
+        self.unfinished, self.mid_request, self.expects_continue, self._fruitless = None, False, False, 0

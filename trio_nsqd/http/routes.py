@@ -6,11 +6,11 @@ from urllib.parse import quote, urlencode
 
 import attrs
 
-from trio_nsqd.broker.settings import ChannelSettings, TopicSettings
 from trio_nsqd.http import admin, config, guard, params, publish, status
 from trio_nsqd.http.guard import Access
 from trio_nsqd.http.messages import HttpError, Request, Response, json_response
 from trio_nsqd.logs import logger
+from trio_nsqd.model.settings import ChannelSettings, TopicSettings
 from trio_nsqd.node import Node
 
 
@@ -25,18 +25,20 @@ class Route:
     handler: Callable[[Node, Request], Awaitable[Response | None]]
     parameters: tuple[str, ...] | None = None
     takes_body: bool = False
+    reply_size: Callable[[Node, Request], int] | None = None  # about, if it can be large enough to budget for
 
 
 OPEN, PUBLISH, CHANGE, BODIES = Access
 TOPIC, CHANNEL, PAGE = ("topic",), ("topic", "channel"), ("limit", "after")
 _LONGEST_REDIRECT = 2048
+_LARGE_REPLY = 256 << 10
 
 ROUTES: dict[tuple[str, str], Route] = {
     ("GET", "/ping"): Route(OPEN, status.ping),
     ("GET", "/ready"): Route(OPEN, status.ready),
     ("GET", "/info"): Route(OPEN, status.info),
-    ("GET", "/stats"): Route(OPEN, status.stats),
-    ("GET", "/metrics"): Route(OPEN, status.metrics),
+    ("GET", "/stats"): Route(OPEN, status.stats, reply_size=status.stats_size),
+    ("GET", "/metrics"): Route(OPEN, status.metrics, reply_size=status.stats_size),
     ("POST", "/pub"): Route(PUBLISH, publish.pub),
     ("POST", "/mpub"): Route(PUBLISH, publish.mpub),
     ("POST", "/topic/create"): Route(CHANGE, admin.create_topic, TOPIC),
@@ -46,7 +48,7 @@ ROUTES: dict[tuple[str, str], Route] = {
     ("POST", "/topic/unpause"): Route(CHANGE, admin.unpause, TOPIC),
     ("GET", "/topic/config"): Route(OPEN, admin.show_settings, TOPIC),
     ("POST", "/topic/config"): Route(CHANGE, admin.configure, (*TOPIC, *attrs.fields_dict(TopicSettings))),
-    ("GET", "/topic/peek"): Route(BODIES, status.peek_topic, (*TOPIC, *PAGE)),
+    ("GET", "/topic/peek"): Route(BODIES, status.peek_topic, (*TOPIC, *PAGE), reply_size=status.page_size),
     ("POST", "/channel/create"): Route(CHANGE, admin.create_channel, CHANNEL),
     ("POST", "/channel/delete"): Route(CHANGE, admin.delete_channel, CHANNEL),
     ("POST", "/channel/empty"): Route(CHANGE, admin.empty_channel, CHANNEL),
@@ -54,7 +56,9 @@ ROUTES: dict[tuple[str, str], Route] = {
     ("POST", "/channel/unpause"): Route(CHANGE, admin.unpause, CHANNEL),
     ("GET", "/channel/config"): Route(OPEN, admin.show_settings, CHANNEL),
     ("POST", "/channel/config"): Route(CHANGE, admin.configure, (*CHANNEL, *attrs.fields_dict(ChannelSettings))),
-    ("GET", "/channel/peek"): Route(BODIES, status.peek_channel, (*CHANNEL, "state", *PAGE)),
+    ("GET", "/channel/peek"): Route(
+        BODIES, status.peek_channel, (*CHANNEL, "state", *PAGE), reply_size=status.page_size
+    ),
     ("POST", "/channel/seek"): Route(CHANGE, admin.seek_channel, (*CHANNEL, "to", "skip", "dry_run")),
     ("POST", "/channel/dead/requeue"): Route(CHANGE, admin.requeue_dead, (*CHANNEL, "id")),
     ("POST", "/channel/dead/empty"): Route(CHANGE, admin.empty_dead, (*CHANNEL, "id")),
@@ -88,8 +92,30 @@ def _redirect_if_unclean(request: Request) -> None:
             raise HttpError(301 if request.method == "GET" else 307, "MOVED", headers=f"Location: {location}\r\n")
 
 
+def expected_size(node: Node, request: Request) -> int:
+    """How much memory to ask for before responding: none, for a small reply."""
+    route = ROUTES.get((request.method, request.path))
+    size = route.reply_size(node, request) if route and route.reply_size else 0
+    return size if size > _LARGE_REPLY else 0
+
+
+def _lacks_tls(node: Node, request: Request) -> bool:
+    return node.tls is not None and not request.tls and node.options.http_needs_tls
+
+
+def respond_nowait(node: Node, request: Request) -> Response | None:
+    """The response to a /pub that need not ask an auth server. None for any other request: `respond` to that."""
+    if request.path != "/pub" or request.method != "POST" or _lacks_tls(node, request):
+        return None
+    try:
+        guard.check(node, request, PUBLISH)
+        return publish.pub_nowait(node, request)
+    except HttpError as error:
+        return error.response
+
+
 async def respond(node: Node, request: Request) -> Response:
-    if node.tls and not request.tls and node.options.http_needs_tls:
+    if _lacks_tls(node, request):
         return json_response({"message": "TLS_REQUIRED", "https_port": node.ports.get("https", 0)}, 403)
     try:
         route = ROUTES.get((request.method, request.path)) or _route(request)

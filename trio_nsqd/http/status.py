@@ -18,6 +18,7 @@ DASHBOARD = {
     "/dashboard.js": ("dashboard.js", "text/javascript; charset=utf-8"),
     "/icon.svg": ("icon.svg", "image/svg+xml"),
 }
+_BYTES_FOR_EACH = 1000  # topic, channel or client, in /stats or /metrics
 _PAGE_HEADERS = (
     "Content-Security-Policy: default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
@@ -62,8 +63,16 @@ async def info(node: Node, _: Request) -> Response:
     return json_response(fields)
 
 
+def stats_size(node: Node, request: Request) -> int:
+    return _BYTES_FOR_EACH * node.size(request.query.get("topic", ""))
+
+
+def page_size(node: Node, request: Request) -> int:
+    return peek.MOST_BYTES * 3 // 2  # in base64
+
+
 async def stats(node: Node, request: Request) -> Response:
-    statistics = node.statistics(
+    statistics = await node.statistics(
         request.query.get("topic", ""),
         request.query.get("channel", ""),
         clients=params.switch(request, "include_clients", True),
@@ -71,11 +80,11 @@ async def stats(node: Node, request: Request) -> Response:
     )
     if request.query.get("format") == "json":
         return json_response(statistics)
-    return Response(stats_text.render(statistics, node.broker.wall.ms() / 1000).encode())
+    return Response(stats_text.render(statistics, node.clock.read().wall_ms / 1000).encode())
 
 
 async def metrics(node: Node, _: Request) -> Response:
-    return Response(prometheus.render(node.statistics(clients=False)), prometheus.CONTENT_TYPE)
+    return Response(prometheus.render(await node.statistics(clients=False)), prometheus.CONTENT_TYPE)
 
 
 def _position(cursor: str) -> int:
@@ -96,13 +105,13 @@ def _page_response(page: peek.Page) -> Response:
 
 
 async def peek_topic(node: Node, request: Request) -> Response:
-    return _page_response(await peek.peek_topic(params.topic(node, request), *_page_wanted(request)))
+    return _page_response(await peek.peek_topic(params.topic(node, request), *_page_wanted(request), node.clock.read()))
 
 
 async def peek_channel(node: Node, request: Request) -> Response:
-    channel = params.channel(node, request)
+    topic, channel = params.topic_and_channel(node, request)
     state = params.optional(request, "state", values.choice(*peek.STATES)) or "ready"
-    return _page_response(await peek.peek_channel(channel, state, *_page_wanted(request)))
+    return _page_response(await peek.peek_channel(topic, channel, state, *_page_wanted(request), node.clock.read()))
 
 
 @cache

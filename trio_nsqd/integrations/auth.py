@@ -96,12 +96,16 @@ class Authority:
         self._asking: dict[Credentials, trio.Event] = {}
         web.open()
 
+    def recall_nowait(self, credentials: Credentials) -> Grant | None:
+        """An earlier answer, if it is within its TTL."""
+        grant = self._grants.get(credentials)
+        return grant if grant and grant.expires > trio.current_time() else None
+
     async def recall(self, credentials: Credentials) -> Grant:
         """`ask`, unless an earlier answer is within its TTL, or the same question is being asked just now."""
         if credentials in self._asking:
             await self._asking[credentials].wait()
-        grant = self._grants.get(credentials)
-        if not grant or grant.expires <= trio.current_time():
+        if not (grant := self.recall_nowait(credentials)):
             self._grants.pop(credentials, None)
             answered = self._asking.setdefault(credentials, trio.Event())
             try:

@@ -8,8 +8,8 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
-from trio_nsqd.broker.statistics import ChannelStatistics, NodeStatistics, TopicStatistics
-from trio_nsqd.storage.volume import SYNC_BUCKETS
+from trio_nsqd.log import syncs
+from trio_nsqd.model.statistics import ChannelStatistics, NodeStatistics, TopicStatistics
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -24,7 +24,7 @@ _EITHER = {
 _TOPIC = _EITHER | {
     "message_bytes_total": "Bytes of those messages.",
     "rejected_count_total": "Messages refused: at max_bytes, on a full disk, or while draining.",
-    "disk_bytes": "Size of the topic's log files.",
+    "disk_bytes": "Size of the topic's segments, and of its messages in the journal.",
     "max_bytes": "The cap on unfinished messages; 0 is none.",
     "retain_seconds": "How long finished messages are kept.",
 }
@@ -78,7 +78,7 @@ def _node(node: NodeStatistics) -> Iterator[str]:
         ("start_time_seconds", "When the daemon started.", node.start_time),
         ("connections", "Open TCP protocol connections.", node.connection_count),
         ("disk_free_bytes", "Space left on the data folder's disk.", disk.free_bytes),
-        ("disk_used_bytes", "Size of all log files.", disk.used_bytes),
+        ("disk_used_bytes", "Size of the journal and all segments.", disk.used_bytes),
     ]:
         yield _family(name, help, [("", value)])
     for name, value in (node.memory or {}).items():
@@ -87,10 +87,10 @@ def _node(node: NodeStatistics) -> Iterator[str]:
     yield _family("dropped_total", "Messages dropped in any topic or channel, by cause.", drops)
     links = ((f"{{address={json.dumps(name, ensure_ascii=False)}}}", up) for name, up in node.lookupds.items())
     yield _family("lookupd_connected", "1 while connected to that nsqlookupd.", links)
-    bounds = (f'_bucket{{le="{bound}"}}'.replace("inf", "+Inf") for bound in SYNC_BUCKETS)
+    bounds = (f'_bucket{{le="{bound}"}}'.replace("inf", "+Inf") for bound in syncs.BUCKETS)
     buckets = zip(bounds, accumulate(disk.sync_counts), strict=True)
     totals = [("_sum", disk.sync_seconds), ("_count", sum(disk.sync_counts))]
-    yield _family("sync_seconds", "Time taken by each sync of a log.", [*buckets, *totals], "histogram")
+    yield _family("sync_seconds", "Time taken by each sync of the journal.", [*buckets, *totals], "histogram")
 
 
 def render(node: NodeStatistics) -> bytes:

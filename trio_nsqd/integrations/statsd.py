@@ -1,13 +1,13 @@
 """Pushing statistics to statsd, under nsqd's keys."""
 
 import socket
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 import trio
 
 from trio_nsqd import values
-from trio_nsqd.broker.statistics import Latency, NodeStatistics
 from trio_nsqd.logs import logger
+from trio_nsqd.model.statistics import Latency, NodeStatistics
 from trio_nsqd.options import Options
 from trio_nsqd.protocol import names
 
@@ -59,7 +59,7 @@ def _packets(lines: Iterable[bytes], size: int) -> Iterator[bytes]:
         yield packet
 
 
-async def push_statsd(options: Options, node_address: str, snapshot: Callable[[], NodeStatistics]) -> None:
+async def push_statsd(options: Options, node_address: str, snapshot: Callable[[], Awaitable[NodeStatistics]]) -> None:
     prefix = options.statsd_prefix.replace("%s", node_address.replace(".", "_").replace(":", "_"))
     prefix = prefix and prefix.removesuffix(".") + "."
     totals: dict[str, int] = {}
@@ -68,7 +68,7 @@ async def push_statsd(options: Options, node_address: str, snapshot: Callable[[]
         due = max(due + options.statsd_interval, trio.current_time())
         await trio.sleep_until(due)
         lines, before, totals = [], totals, {}
-        for key, value, running in _readings(snapshot(), options.statsd_exclude_ephemeral):
+        for key, value, running in _readings(await snapshot(), options.statsd_exclude_ephemeral):
             if running:
                 totals[key] = value
                 if value >= before.get(key, 0):  # else it was deleted and made again

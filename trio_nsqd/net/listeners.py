@@ -5,7 +5,6 @@ import os
 import resource
 import socket
 import stat
-import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,8 +14,7 @@ import trio
 
 from trio_nsqd import values
 from trio_nsqd.logs import logger
-from trio_nsqd.net.poller import Poller
-from trio_nsqd.net.stream import SocketStream
+from trio_nsqd.net.stream import PromptStream, SocketStream
 from trio_nsqd.options import StartupError
 
 _BACKLOG = 65535  # the kernel lowers it to its own limit
@@ -34,7 +32,7 @@ class Peer:
         return values.join_address(self.host, self.port) if self.host else "@"
 
 
-Handler = Callable[[trio.abc.Stream, Peer], Awaitable[None]]
+Handler = Callable[[PromptStream, Peer], Awaitable[None]]
 
 
 def address_of(listener: socket.socket) -> str:
@@ -101,9 +99,6 @@ class Acceptor:
 
     def __init__(self, nursery: trio.Nursery, reserve: int) -> None:
         self._nursery, self._reserve = nursery, reserve
-        self._poller = Poller() if sys.platform == "linux" else None
-        if self._poller:
-            nursery.start_soon(self._poller.run)
         self._open = 0
         self._warned_at = -60.0
 
@@ -120,7 +115,7 @@ class Acceptor:
                     sock, address = listener.accept()
                     self._open += 1
                     peer = local or _peer(*address[:2])
-                    self._nursery.start_soon(self._handle, handler, SocketStream(sock, self._poller), peer)
+                    self._nursery.start_soon(self._handle, handler, SocketStream(sock), peer)
             except OSError as error:  # all others concern one connection, or say that none is waiting
                 if error.errno in _EXHAUSTED:
                     if trio.current_time() > self._warned_at + 60:

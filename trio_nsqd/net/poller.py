@@ -1,85 +1,160 @@
-"""Receiving from a crowd of sockets."""
+"""Passing what arrives on streams to their handlers."""
 
 import select
-import socket
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Protocol
 
+import attrs
+import outcome
 import trio
-from outcome import Error, Outcome, Value
-from trio.lowlevel import Abort, Task, current_task, reschedule, wait_readable, wait_task_rescheduled
+from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
 
-_CROWD = 8  # with fewer sockets it does not pay
-_AT_ONCE = 64
+from trio_nsqd.budget import Budget
+from trio_nsqd.net.stream import PromptStream
+
+_STREAMS_AT_ONCE = 256
+_LONG_READ = 2 << 10  # its commands may take long enough to be worth a look at the clock
+
+Wait = Callable[[], Awaitable[None]]
+Handler = Callable[[bytes], Wait | None]  # takes what arrived, and says if it must wait for something before more
 
 
-class Poller:
-    """Trio arms a socket anew for each wait, with a system call. Here a socket stays armed, at the price of
-    one more trip through the scheduler, which all that are ready together share.
-    """
+class Turns(Protocol):
+    """Whoever acts on what handlers have done, once for many reads."""
 
-    def __init__(self) -> None:
-        self.crowded = False
-        self._sockets = 0
-        self.epoll = select.epoll()
-        self.armed: dict[int, Watch] = {}
+    def begin(self) -> None: ...
 
-    def count(self, change: int) -> None:
-        self._sockets += change
-        self.crowded = self._sockets >= _CROWD and not self.epoll.closed
+    def is_long(self) -> bool: ...
+
+    def end(self, saturated: bool) -> None: ...
+
+    def note_input(self) -> None:
+        """A handler is about to run outside any turn."""
+
+
+class Inlet:
+    """Each stream's reader calls its handler itself. This serves any stream on any system."""
+
+    def __init__(self, turns: Turns, budget: Budget) -> None:
+        self._turns, self._budget = turns, budget
+
+    async def serve(self, stream: PromptStream, handler: Handler) -> Wait | None:
+        """Pass all that arrives to `handler`, until that must wait. None at the end of the stream."""
+        while data := await stream.receive_some(self._budget.read_size):
+            self._turns.note_input()
+            if wait := handler(bytes(data)):
+                return wait
+        return None
+
+    def forget(self, stream: PromptStream) -> None:
+        """Call it before closing a stream that was served."""
 
     async def run(self) -> None:
-        try:
-            while True:
-                await wait_readable(self.epoll)
-                for fd, _ in self.epoll.poll(0, _AT_ONCE):
-                    self.armed[fd].hand_over()
-        finally:
-            self.crowded = False
-            self.armed.clear()
-            self.epoll.close()
+        """The task that it needs, if any."""
 
 
-class Watch:
-    """One socket's place in a poller."""
+class Selector(Protocol):
+    """What the poller needs of epoll."""
 
-    def __init__(self, poller: Poller, sock: socket.socket, buffer: memoryview) -> None:
-        self.poller = poller
-        self._socket, self._fd, self._buffer = sock, sock.fileno(), buffer
-        self._task: Task | None = None
-        poller.count(1)
+    def add(self, fileno: int) -> None: ...
 
-    def receive(self) -> Coroutine[Any, Any, bytes]:
-        if self._fd not in self.poller.armed:
-            self.poller.epoll.register(self._socket, select.EPOLLIN)
-            self.poller.armed[self._fd] = self
-        self._task = current_task()
-        return wait_task_rescheduled(self._abort)  # noqa: ASYNC105 - the caller awaits it, which spares a coroutine
+    def remove(self, fileno: int) -> None: ...
 
-    def _abort(self, _: object) -> Abort:
-        self._task = None
-        return Abort.SUCCEEDED
+    def poll(self, timeout: float, most: int, /) -> list[tuple[int, int]]: ...
 
-    def hand_over(self) -> None:
-        """The read happens here, or the socket would still be ready at the next poll."""
-        if not (task := self._task):
-            return self._disarm()
-        try:
-            result: Outcome[bytes] = Value(self._buffer[: self._socket.recv_into(self._buffer)].tobytes())
-        except BlockingIOError:
-            return
-        except OSError as error:
-            result = Error(trio.BrokenResourceError(error.strerror))
-        self._task = None
-        reschedule(task, result)
+    async def wait(self) -> None:
+        """Until `poll` may find something."""
 
-    def _disarm(self) -> None:
-        if self.poller.armed.pop(self._fd, None):
-            self.poller.epoll.unregister(self._fd)
 
-    def close(self) -> None:
-        self._disarm()
-        self.poller.count(-1)
-        if task := self._task:
-            self._task = None
-            reschedule(task, Error(trio.ClosedResourceError("another task closed this socket")))
+class Epoll:
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self.poll, self.close = self._epoll.poll, self._epoll.close
+
+    def add(self, fileno: int) -> None:
+        self._epoll.register(fileno, select.EPOLLIN)
+
+    def remove(self, fileno: int) -> None:
+        self._epoll.unregister(fileno)
+
+    async def wait(self) -> None:
+        await trio.lowlevel.wait_readable(self._epoll)
+
+
+@attrs.frozen
+class _Loan:
+    receive: Callable[[int], bytes | None]
+    handler: Handler
+    reader: Task
+
+
+class Poller(Inlet):
+    """A parked reader lends its handler to one task, which runs it on each read. So a read wakes no task of its own.
+
+    The reader still owns the connection: it is woken to wait, with any error, and at the end of the stream.
+    """
+
+    def __init__(self, turns: Turns, budget: Budget, selector: Selector) -> None:
+        super().__init__(turns, budget)
+        self._selector = selector
+        self._loans: dict[int, _Loan] = {}
+        self._armed: set[int] = set()
+
+    async def serve(self, stream: PromptStream, handler: Handler) -> Wait | None:
+        fileno = stream.fileno()
+
+        def abort(_: object) -> Abort:
+            del self._loans[fileno]
+            return Abort.SUCCEEDED
+
+        if fileno in self._loans:
+            raise trio.BusyResourceError("another task is already reading this stream")
+        if fileno not in self._armed:
+            self._selector.add(fileno)
+            self._armed.add(fileno)
+        self._loans[fileno] = _Loan(stream.receive_nowait, handler, current_task())
+        wait: Wait | None = await wait_task_rescheduled(abort)
+        return wait
+
+    def forget(self, stream: PromptStream) -> None:
+        self._disarm(stream.fileno())
+
+    def _disarm(self, fileno: int) -> None:
+        if fileno in self._armed:
+            self._armed.remove(fileno)
+            self._selector.remove(fileno)
+
+    async def run(self) -> None:
+        poll, turns = self._selector.poll, self._turns
+        while True:
+            await self._selector.wait()
+            while ready := poll(0, _STREAMS_AT_ONCE):
+                while ready:
+                    turns.begin()
+                    ready = self._read(ready)
+                    turns.end(True)
+                    await trio.lowlevel.checkpoint()
+            turns.end(False)
+
+    def _read(self, ready: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Returns those that it left for the next turn."""
+        loans, budget, rest = self._loans, self._budget, iter(ready)
+        for fileno, _ in rest:
+            if not (loan := loans.get(fileno)):
+                self._disarm(fileno)  # until its reader is back
+                continue
+            try:
+                if data := loan.receive(budget.read_size):
+                    if wait := loan.handler(data):
+                        self._wake(fileno, outcome.Value(wait))
+                    if len(data) > _LONG_READ and self._turns.is_long():
+                        break
+                elif data is not None:
+                    self._wake(fileno, outcome.Value(None))
+            except Exception as error:
+                self._wake(fileno, outcome.Error(error))
+        return [*rest]
+
+    def _wake(self, fileno: int, result: outcome.Outcome[Wait | None]) -> None:
+        if loan := self._loans.pop(fileno, None):  # else its handler had it cancelled
+            reschedule(loan.reader, result)

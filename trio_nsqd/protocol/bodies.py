@@ -65,6 +65,11 @@ class MultiBody:
     def size(self) -> int:
         return self._length - 4 - 4 * len(self.bodies)
 
+    @property
+    def weight(self) -> int:
+        """About how much memory its bodies take."""
+        return self._length + 40 * len(self.bodies)
+
     def read(self, data: bytes, start: int) -> int:
         """Take every whole message from `start` on, and return where they end."""
         bodies, at = _sized_bodies(data, start, self.missing)

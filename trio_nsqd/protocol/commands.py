@@ -1,14 +1,13 @@
-"""What a client can say. A run of like commands is one object, since the batch is the unit of work."""
+"""What a client can say. A run of like commands is one object, so that the work for each is done inside C calls."""
 
 from collections.abc import Sequence
 
-import attrs
+import msgspec
 
 from trio_nsqd.protocol.frames import Bytes
 
 
-@attrs.define
-class Publish:
+class Publish(msgspec.Struct, gc=False):
     """An MPUB, or a run of PUBs or DPUBs with the same topic and delay."""
 
     verb: str
@@ -19,9 +18,8 @@ class Publish:
     replies: int  # how many commands this stands for
 
 
-@attrs.define
-class Answer:
-    """A run of FINs, or of REQs with the same delay, or a TOUCH."""
+class Answer(msgspec.Struct, gc=False):
+    """A run of FINs, of TOUCHes, or of REQs with the same delay."""
 
     verb: str
     ids: Sequence[int]
@@ -29,8 +27,7 @@ class Answer:
     foreign_id: str = ""  # an ID of the right length that cannot be one of ours; `ids` is then empty
 
 
-@attrs.define
-class Command:
+class Command(msgspec.Struct, gc=False):
     """Any other."""
 
     verb: str

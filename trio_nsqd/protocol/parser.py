@@ -16,6 +16,7 @@ MAX_LINE = 16 << 10
 MAX_HANDSHAKE = 64 << 10  # of IDENTIFY or AUTH: megabytes of JSON would stall the event loop, before any auth
 
 _FINS = re.compile(rb"(?:FIN [0-9a-f]{16}\n)++").match
+_TOUCHES = re.compile(rb"(?:TOUCH [0-9a-f]{16}\n)++").match
 _REQS = re.compile(rb"REQ [0-9a-f]{16}( [0-9]{1,18}\n)(?:REQ [0-9a-f]{16}\1)*+").match
 _OUR_ID = re.compile(rb"[0-9a-f]{16}").fullmatch
 _PUBLISHES = (b"PUB", b"MPUB", b"DPUB")
@@ -66,7 +67,7 @@ def _parse_answer(verb: str, params: list[bytes]) -> Answer:
 
 def _ids(lines: bytes) -> tuple[int, ...]:
     """The IDs in a run of lines, in three C calls: our IDs have no capitals, so all else can be deleted."""
-    packed = unhexlify(lines.translate(None, b"FINREQ \n"))
+    packed = unhexlify(lines.translate(None, b"FINREQTOUCH \n"))
     return struct.unpack(f">{len(packed) >> 3}Q", packed)
 
 
@@ -78,7 +79,8 @@ class Parser:
         self._data = b""
         self._at = 0
         self._arrivals: list[bytes] = []  # joined only once they complete something, so time stays linear
-        self._lacking = 0
+        self._arrived = self._lacking = 0
+        self._multi: MultiBody | None = None  # of an MPUB that has not all arrived
         self._resume: Callable[[], Publish | Answer | Command | None] | None = self._magic
         self._remember(b"MPUB -\n", "MPUB", "-", 0)
 
@@ -90,16 +92,24 @@ class Parser:
     def mid_command(self) -> bool:
         return bool(self._resume or self._arrivals or self._at < len(self._data))
 
+    @property
+    def buffered(self) -> int:
+        """About how much memory the part of a command that has arrived takes."""
+        return len(self._data) + self._arrived + (self._multi.weight if self._multi else 0)
+
     def feed(self, data: bytes) -> bool:
         """Returns whether `data` begins a command, as against carrying one on."""
+        if not data:
+            return False
         if not self._arrivals and self._at == len(self._data):
             self._data, self._at, self._lacking = data, 0, 0
             return not self._resume
         self._arrivals.append(data)
+        self._arrived += len(data)
         self._lacking -= len(data)
         if self._lacking <= 0:
             self._data = b"".join([memoryview(self._data)[self._at :], *self._arrivals])
-            self._at = 0
+            self._at = self._arrived = 0
             self._arrivals.clear()
         return False
 
@@ -107,6 +117,7 @@ class Parser:
         """Hand back what follows the last command, as an upgrade of the stream requires."""
         unread = b"".join([self._data[self._at :], *self._arrivals])
         self._data, self._at, self._arrivals, self._lacking, self._resume = b"", 0, [], 0, None
+        self._multi, self._arrived = None, 0
         return unread
 
     def next(self) -> Publish | Answer | Command | None:
@@ -137,6 +148,9 @@ class Parser:
         if run := _REQS(data, at):
             self._at = run.end()
             return Answer("REQ", _ids(run[0].replace(run[1], b"")), int(run[1]) / 1000)
+        if run := _TOUCHES(data, at):
+            self._at = run.end()
+            return Answer("TOUCH", _ids(run[0]))
         return self._other(line, end)
 
     def _has(self, end: int) -> bool:
@@ -154,7 +168,7 @@ class Parser:
     def _remember(self, line: bytes, verb: str, topic: str, delay: int) -> None:
         """A publisher tends to repeat its line, which then needs no parsing."""
         if delay > (longest := self._limits.defer_ms):
-            raise ClientError("E_INVALID", f"DPUB timeout {delay} out of range 0-{longest}")
+            raise ClientError("E_INVALID", f"DPUB timeout {delay} out of range 0-{longest} (--max-defer-timeout)")
         self._last_line = line
         self._publish = (
             partial(self._mpub, len(line), topic)
@@ -198,9 +212,9 @@ class Parser:
         self._at = body.read(self._data, self._at)
         if body.missing:
             self._has(self._at + body.need)
-            self._resume = partial(self._mpub_messages, topic, body)
+            self._resume, self._multi = partial(self._mpub_messages, topic, body), body
             return None
-        self._resume = None
+        self._resume = self._multi = None
         return Publish("MPUB", topic, 0.0, body.bodies, body.size, 1)
 
     def _other(self, line: bytes, end: int) -> Answer | Command | None:

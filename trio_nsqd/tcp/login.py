@@ -31,6 +31,10 @@ class Login:
             raise ClientError("E_AUTH_FAILED", "AUTH failed") from None
         return self.grant
 
+    def allows(self, topic: str, now: float) -> bool:
+        """Whether it may publish there, as far as can be told without asking the auth server."""
+        return self.grant is not None and now < self.grant.expires and self.grant.allows(topic)
+
     async def authorise(self, verb: str, topic: str, channel: str = "") -> None:
         if not (grant := self.grant):
             raise ClientError("E_AUTH_FIRST", f"AUTH required before {verb}")

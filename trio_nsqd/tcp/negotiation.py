@@ -5,7 +5,8 @@ from typing import Self
 import attrs
 import msgspec
 
-from trio_nsqd.broker.consumer import ANYWHERE, REGION, ZONE
+from trio_nsqd.broker.turn import LONGEST_GATHERING
+from trio_nsqd.channel.lease import ANYWHERE, REGION, ZONE
 from trio_nsqd.options import Options
 from trio_nsqd.protocol.errors import ClientError
 from trio_nsqd.protocol.identify import Identify
@@ -29,6 +30,11 @@ class Terms:
     output_buffer_size: int = 16 << 10
     heartbeat: float = DEFAULT_HEARTBEAT  # 0 is off
     nearness: int = ANYWHERE
+
+    @property
+    def buffered(self) -> bool:
+        """Whether the client can wait for as long as deliveries may gather."""
+        return self.output_buffer_timeout >= _ms(LONGEST_GATHERING)
 
     @classmethod
     def default(cls, options: Options, host: str) -> Self:

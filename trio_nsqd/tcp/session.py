@@ -1,261 +1,320 @@
-"""What each command does. Handlers raise ClientError, and the connection's reader does the rest."""
+"""One connection's protocol, as a synchronous object: bytes come in; replies, and what must be waited for, go out."""
 
+import math
 from collections.abc import Awaitable, Callable
-from enum import IntEnum
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from functools import partial
+from typing import Protocol
 
-import attrs
 import msgspec
-from msgspec import UNSET
+import trio
 
-from trio_nsqd.broker.channel import Channel
-from trio_nsqd.broker.consumer import ANYWHERE, REGION, ZONE, Consumer
-from trio_nsqd.broker.statistics import ClientStatistics, PubCount
+from trio_nsqd.broker.driver import Subscriber
 from trio_nsqd.broker.topic import Refused
+from trio_nsqd.budget import SMALL, Claim
+from trio_nsqd.channel.lease import Consumer
 from trio_nsqd.integrations.auth import Credentials
+from trio_nsqd.model.statistics import ClientStatistics
+from trio_nsqd.net.listeners import Peer
+from trio_nsqd.net.poller import Wait
+from trio_nsqd.net.wire import Wire
+from trio_nsqd.node import Node
 from trio_nsqd.protocol import frames, names
+from trio_nsqd.protocol.bodies import Limits
 from trio_nsqd.protocol.commands import Answer, Command, Publish
 from trio_nsqd.protocol.errors import ClientError
 from trio_nsqd.protocol.identify import parse_identify
-from trio_nsqd.protocol.parser import parse_name, parse_number
-from trio_nsqd.tcp.acks import publish_failed
+from trio_nsqd.protocol.parser import Parser, parse_name
+from trio_nsqd.tcp.acks import Acks, publish_failed
 from trio_nsqd.tcp.login import Login
 from trio_nsqd.tcp.negotiation import Terms, Upgrades, identify_reply
+from trio_nsqd.tcp.pump import Pump
+from trio_nsqd.tcp.report import client_statistics
+from trio_nsqd.tcp.subscription import Subscription
 
-if TYPE_CHECKING:
-    from trio_nsqd.tcp.connection import Connection
+_MOST_UNANSWERED = 4 << 20  # of one connection's publishes
+_COMMANDS_AT_ONCE = 500
+_LAST_READS = 8
 
-_NOT_OWNED, _NOT_IN_FLIGHT = "client does not own message", "ID not in flight"
 
+class Tasks(Protocol):
+    """What a session needs of whoever owns the connection's tasks."""
 
-class State(IntEnum):
-    """The numbers are those that nsqd reports."""
+    def drop(self) -> None:
+        """End the connection at once."""
 
-    NEW = 0
-    SUBSCRIBED = 3
-    CLOSING = 4
+    def stop_reading(self) -> None:
+        """The session has failed. Send its error, and end the connection."""
+
+    def start_soon(self, task: Callable[[], Awaitable[None]]) -> None: ...
+
+    def terms_changed(self) -> None: ...
 
 
 class Session:
-    def __init__(self, connection: "Connection") -> None:
-        self._connection, self._node = connection, connection.node
-        self._broker, self._options = self._node.broker, self._node.options
-        self._reply = connection.pump.reply
-        self._connect_ts = self._broker.wall.ms() // 1000
-        self.state = State.NEW
-        self.terms = Terms.default(self._options, connection.peer.host)
-        self.login = Login(self._node.authority) if self._node.authority else None
-        self.lacks_tls = self._options.tcp_needs_tls
-        self.pub_counts = connection.acks.pub_counts
-        self.subscription: tuple[Channel, Consumer] | None = None
+    """Handlers raise ClientError, and the connection's reader does the rest."""
 
-    def _expect(self, state: State, verb: str) -> None:
-        if self.state != state:
-            raise ClientError("E_INVALID", f"cannot {verb} in current state")
+    def __init__(self, node: Node, peer: Peer, wire: Wire, pump: Pump, tasks: Tasks) -> None:
+        options, broker = node.options, node.broker
+        self.terms = Terms.default(options, peer.host)
+        self.failure: ClientError | None = None  # one that arose outside `receive`
+        self.heard = broker.clock.read().seconds  # when the last whole command came; infinite while we are not reading
+        self.handshaking = False  # the client is reading replies blindly, so no heartbeat may come between
+        self._node, self._broker, self._options = node, broker, options
+        self._clock, self._budget, self._fuse = broker.clock, broker.budget, broker.fuse
+        self._peer, self._wire, self._pump, self._tasks, self._reply = peer, wire, pump, tasks, pump.reply
+        self._parser = Parser(Limits(options.max_msg_size, options.max_body_size, round(options.longest_defer * 1000)))
+        self._acks = Acks(pump.reply, self._fail)
+        self.pub_counts, self.answered = self._acks.pub_counts, self._acks.wait
+        self._claim = Claim(broker.budget, self._evict)
+        self._login = Login(node.authority) if node.authority else None
+        self._lacks_tls = options.tcp_needs_tls
+        self._subscription: Subscription | None = None
+        self._held_up: Publish | Answer | Command | None = None  # parsed, and to be run when a wait is over
+        self._connected_at = self._clock.now.wall_ms // 1000
 
-    def publish(self, command: Publish) -> None:
+    @property
+    def greeted(self) -> bool:
+        return self._parser.greeted
+
+    @property
+    def mid_command(self) -> bool:
+        return self._parser.mid_command
+
+    def receive(self, data: bytes) -> Wait | None:
+        """Run the commands that `data` completes. If it returns a wait, await that, and then call `resume`."""
+        parser, count = self._parser, 0
         try:
-            commit = self._broker.publish(command.topic, command.bodies, command.size, command.delay)
-            self._connection.acks.expect(commit, command)
+            begins = parser.feed(data)
+            while command := parser.next():
+                count += 1
+                if (wait := self._run(command)) or count == _COMMANDS_AT_ONCE:
+                    self.heard = math.inf
+                    return wait or trio.lowlevel.checkpoint
+        except Exception as error:
+            self._fuse.check(error)
+            raise
+        if count or begins:  # a command that trickles in has one deadline, from its first byte
+            self.heard = self._clock.now.seconds
+        if not count or self._claim.size or len(data) > SMALL:
+            return self._account(progress=count > 0)
+        return None
+
+    def resume(self) -> Wait | None:
+        self.heard = self._clock.read().seconds
+        command, self._held_up = self._held_up, None
+        return (command and self._run(command)) or self.receive(b"")
+
+    def _account(self, *, progress: bool) -> Wait | None:
+        """Count the part of a command that has arrived, and read no more of it while memory is short."""
+        self._claim.hold(self._parser.buffered, progress=progress)
+        if self._claim.size and self._claim.must_wait:
+            self.heard = math.inf
+            return self._claim.wait
+        return None
+
+    def _run(self, command: Publish | Answer | Command) -> Wait | None:
+        acks = self._acks
+        if self._lacks_tls and command.verb != "IDENTIFY":
+            raise ClientError("E_INVALID", f"cannot {command.verb} in current state (TLS required)")
+        if self.failure and not isinstance(command, Answer):
+            return trio.sleep_forever  # it is being cancelled; an OK now would pass for the failed publish's
+        if isinstance(command, Publish):
+            if self._login and not self._login.allows(command.topic, self._clock.now.seconds):
+                return partial(self._authorise_and_publish, self._login, command)
+            return self._publish(command)
+        if acks.weight:  # replies keep the order of the commands
+            self._held_up = command
+            return acks.wait
+        if not isinstance(command, Answer):
+            return self._run_other(command)
+        if not self._subscription:
+            raise ClientError("E_INVALID", f"cannot {command.verb} in current state")
+        if errors := self._subscription.answer(command):
+            self._reply(errors)
+            return self._pump.flush if self._pump.congested else None
+        return None
+
+    def _run_other(self, command: Command) -> Wait | None:
+        verb, subscription = command.verb, self._subscription
+        if verb == "RDY" and subscription:
+            subscription.set_ready(command)
+        elif verb == "CLS" and subscription and not subscription.closing:
+            subscription.close()
+            self._reply(frames.CLOSE_WAIT)
+        elif verb in _OPENERS and not subscription:
+            return partial(_OPENERS[verb], self, command)
+        elif verb in ("RDY", "CLS", *_OPENERS):
+            raise ClientError("E_INVALID", f"cannot {verb} in current state")
+        elif verb != "NOP":
+            raise ClientError("E_INVALID", f"invalid command {verb}")
+        return None
+
+    # Publishing
+
+    def _publish(self, command: Publish) -> Wait | None:
+        acks = self._acks
+        try:
+            acks.expect(self._broker.publish(command.topic, command.bodies, command.size, command.delay), command)
         except Refused as refusal:
-            if command.replies == 1:
-                return self._refuse(command, refusal)
-            for body in command.bodies:  # each is a command of its own, and the first few may fit
-                self.publish(attrs.evolve(command, bodies=[body], size=len(body), replies=1))
+            self._refuse(command, refusal)
+        if acks.weight > _MOST_UNANSWERED or (self._budget.exhausted and acks.weight):
+            return acks.wait
+        return self._pump.flush if self._pump.congested else None
 
     def _refuse(self, command: Publish, refusal: Refused) -> None:
+        if command.replies > 1:  # each is a command of its own, and the first few may fit
+            for body in command.bodies:
+                self._publish(msgspec.structs.replace(command, bodies=[body], size=len(body), replies=1))
+            return
         self._broker.count_refusal(command.topic, len(command.bodies))
         error = publish_failed(command.verb, f"{refusal.code}: {refusal}")
         # Only on request: pynsq would take each later OK for that of the publish before.
         if not (refusal.code == "TOPIC_FULL" and self.terms.request.keep_open_on_refusal):
             raise error from None
-        self._connection.acks.refuse(error)
+        self._acks.refuse(error)
 
-    def answer(self, command: Answer) -> bytes:
-        """Returns an error frame for each ID that this client does not hold. Those are not fatal."""
-        verb = command.verb
-        if not self.subscription:
-            raise ClientError("E_INVALID", f"cannot {verb} in current state")
-        channel, consumer = self.subscription
-        if verb == "FIN":
-            missing = channel.flight.finish(consumer, command.ids)
-        elif verb == "REQ":
-            missing = channel.flight.requeue(consumer, command.ids, self._shortened(command.delay))
-        else:
-            missing = channel.flight.touch(consumer, command.ids)
-        if not (missing or command.foreign_id):
-            return b""
-        others = channel.flight.held_by_anyone(missing)
-        reasons = [(frames.format_id(id), _NOT_OWNED if id in others else _NOT_IN_FLIGHT) for id in missing]
-        reasons = reasons or [(command.foreign_id, _NOT_IN_FLIGHT)]
-        return b"".join(frames.error(f"E_{verb}_FAILED {verb} {id} failed {reason}") for id, reason in reasons)
+    async def _authorise_and_publish(self, login: Login, command: Publish) -> None:
+        await login.authorise(command.verb, command.topic)
+        await trio.lowlevel.checkpoint_if_cancelled()  # an earlier publish may have failed meanwhile
+        if wait := self._publish(command):
+            await wait()
 
-    def _shortened(self, delay: float) -> float:
-        """As in nsqd, the client is not told."""
-        if delay > (longest := self._options.max_req_timeout):
-            text = "client %s: a REQ's delay of %g s was shortened to %g s, which is --max-req-timeout"
-            self._node.warn_rarely(text, self._connection.peer, delay, longest)
-        return min(delay, longest)
-
-    def refill(self) -> None:
-        """Let the channel use whatever room the commands so far have made."""
-        if self.subscription:
-            channel, consumer = self.subscription
-            channel.review(consumer)
-            channel.advance()
-
-    def excuse(self) -> None:
-        """From here on, a message that comes back is not one that its handler failed."""
-        if self.subscription:
-            self.subscription[1].leaving = True
-
-    def leave(self) -> None:
-        if self.subscription:
-            channel, consumer = self.subscription
-            channel.unsubscribe(consumer)
-
-    async def other(self, command: Command) -> None:
-        if not (handler := _HANDLERS.get(command.verb)):
-            raise ClientError("E_INVALID", f"invalid command {command.verb}")
-        await handler(self, command)
+    # Commands that open a conversation, and must wait
 
     async def _identify(self, command: Command) -> None:
-        self._expect(State.NEW, "IDENTIFY")
-        request, connection = parse_identify(command.body), self._connection
+        self.handshaking = True
+        request = parse_identify(command.body)
         self.terms = self.terms.revised(request, self._options)
-        if not request.feature_negotiation:
+        if request.feature_negotiation:
+            await self._upgrade(Upgrades.granted(request, self._options, self._node.tls is not None))
+        else:
             self._reply(frames.OK)
-            return
-        wire, tls = connection.wire, self._node.tls
-        upgrades = Upgrades.granted(request, self._options, tls is not None)
+        await self._end_handshake()
+
+    async def _upgrade(self, upgrades: Upgrades) -> None:
+        wire, tls = self._wire, self._node.tls
         if (upgrades.tls and (wire.tls or wire.compression)) or (upgrades.compression and wire.compression):
             raise ClientError("E_IDENTIFY_FAILED", "IDENTIFY failed the connection is already upgraded")
         self._reply(frames.response(identify_reply(self.terms, upgrades, self._options)))
+        if upgrades.tls or upgrades.compression:
+            self._parser.take_unread()  # what was sent ahead of an upgrade must not pass for having come through it
         if upgrades.tls and tls:
-            await connection.prepare_upgrade()
-            await wire.accept_tls(tls, connection.peer)
-            self.lacks_tls = False
+            await self._pump.flush()
+            await wire.accept_tls(tls, self._peer)
+            self._lacks_tls = False
             self._reply(frames.OK)
         if upgrades.compression:
-            await connection.prepare_upgrade()
+            await self._pump.flush()
             wire.start_compression(upgrades.compression, upgrades.deflate_level)
             self._reply(frames.OK)
 
     async def _auth(self, command: Command) -> None:
-        self._expect(State.NEW, "AUTH")
-        if not self.login:
+        if not self._login:
             raise ClientError("E_AUTH_DISABLED", "AUTH disabled")
-        tls = self._connection.wire.tls
-        common_name = (tls and tls.common_name) or ""
-        grant = await self.login.log_in(Credentials(command.body, self._connection.peer.host, bool(tls), common_name))
-        reply = {
-            "identity": grant.identity,
-            "identity_url": grant.identity_url,
-            "permission_count": len(grant.rules),
-        }
+        self.handshaking, tls = True, self._wire.tls
+        credentials = Credentials(command.body, self._peer.host, bool(tls), (tls and tls.common_name) or "")
+        grant = await self._login.log_in(credentials)
+        reply = {"identity": grant.identity, "identity_url": grant.identity_url, "permission_count": len(grant.rules)}
         self._reply(frames.response(msgspec.json.encode(reply)))
+        await self._end_handshake()
+
+    async def _end_handshake(self) -> None:
+        self.handshaking = False
+        self._tasks.terms_changed()
+        await trio.lowlevel.checkpoint()
+        if self._pump.congested:
+            await self._pump.flush()
 
     async def _sub(self, command: Command) -> None:
-        self._expect(State.NEW, "SUB")
-        if not self.terms.heartbeat:
+        terms = self.terms
+        if not terms.heartbeat:
             raise ClientError("E_INVALID", "cannot SUB with heartbeats disabled")
         if len(command.params) < 2:
             raise ClientError("E_INVALID", "SUB insufficient number of parameters")
-        topic, name = (
+        topic_name, name = (
             parse_name("SUB", "topic", command.params[0]),
             parse_name("SUB", "channel", command.params[1]),
         )
-        if self.login:
-            await self.login.authorise("SUB", topic, name)
-            self._connection.guard(self.login.until_revoked, topic, name)
+        if self._login:
+            await self._login.authorise("SUB", topic_name, name)
+            self._tasks.start_soon(partial(self._end_when_revoked, self._login, topic_name, name))
 
         # No await from finding the channel to joining it, so an ephemeral one cannot vanish in between.
-        watching = self.terms.request.watch_only and names.is_ephemeral(name)
-        channel = self._broker.topic(topic).channel(name, watching=watching)
-        if 0 < (limit := self._options.max_channel_consumers) <= len(channel.consumers):
-            raise ClientError("E_SUB_FAILED", f"SUB failed consumers for {topic}:{name} exceeds limit of {limit}")
+        topic = self._broker.topic(topic_name)
+        channel = topic.channel(name, watching=terms.request.watch_only and names.is_ephemeral(name))
+        if 0 < (limit := self._options.max_channel_consumers) <= channel.consumer_count:
+            raise ClientError("E_SUB_FAILED", f"SUB failed consumers for {topic_name}:{name} exceeds limit of {limit}")
         consumer = Consumer(
-            mailbox=self._connection.pump.mailbox,
-            timeout=self.terms.msg_timeout,
-            disconnect=self._connection.drop,
-            statistics=self.statistics,
-            sample_rate=self.terms.request.sample_rate,
-            nearness=self.terms.nearness,
+            timeout=terms.msg_timeout,
+            sample_rate=terms.request.sample_rate,
+            nearness=terms.nearness,
+            buffered=terms.buffered,
         )
-        channel.subscribe(consumer)
-        self.state, self.subscription = State.SUBSCRIBED, (channel, consumer)
+        channel.subscribe(consumer, Subscriber(self._pump.mailbox, self._tasks.drop, self.statistics))
+        self._subscription = Subscription(self._node, self._peer, channel, consumer)
         try:
-            await channel.topic.stored()
-            await channel.stored()
+            await topic.stored(name)
         except OSError as error:
             raise ClientError("E_SUB_FAILED", f"SUB failed {error.strerror}") from None
         self._reply(frames.OK)
 
-    async def _rdy(self, command: Command) -> None:
-        if self.state != State.CLOSING:
-            self._expect(State.SUBSCRIBED, "RDY")
-            count = parse_number("RDY", "count", command.params[0]) if command.params else 1
-            if count > self._options.max_rdy_count:
-                raise ClientError("E_INVALID", f"RDY count {count} out of range 0-{self._options.max_rdy_count}")
-            self._set_ready(count)
+    async def _end_when_revoked(self, login: Login, topic: str, channel: str) -> None:
+        try:
+            await login.until_revoked(topic, channel)
+        except ClientError as error:
+            self._fail(error)
 
-    def _set_ready(self, count: int) -> None:
-        assert self.subscription
-        channel, consumer = self.subscription
-        consumer.ready_count = count
-        channel.review(consumer)
+    # Ending
 
-    async def _cls(self, _: Command) -> None:
-        self._expect(State.SUBSCRIBED, "CLS")
-        self.state = State.CLOSING
-        self._set_ready(0)
-        self.excuse()
-        self._reply(frames.CLOSE_WAIT)
+    def _fail(self, error: ClientError) -> None:
+        self.failure = self.failure or error
+        self._tasks.stop_reading()
 
-    async def _nop(self, _: Command) -> None:
-        pass
+    def _evict(self) -> None:
+        self._fail(ClientError("E_INVALID", "the rest of a large command was slow to come, while memory was short"))
+
+    def leave(self, *, readable: bool, interrupted: bool = False) -> None:
+        """Settle the answers that have already arrived, if the input can be trusted, and give back the rest."""
+        self.heard = math.inf
+        subscription, self._subscription = self._subscription, None
+        with self._fuse:
+            try:
+                if subscription and readable:
+                    with suppress(ClientError):
+                        self._settle(subscription)
+            finally:
+                self._parser.take_unread()
+                self._claim.hold(0)
+                if subscription and not self._fuse.blown:
+                    subscription.end(interrupted=interrupted)
+
+    def _settle(self, subscription: Subscription) -> None:
+        for _ in range(_LAST_READS):
+            while command := self._held_up or self._parser.next():
+                self._held_up = None
+                with self._fuse:
+                    if isinstance(command, Answer):
+                        subscription.answer(command)
+                    elif command.verb == "CLS":
+                        subscription.close()
+            if not (data := self._wire.receive_nowait()):
+                break
+            self._parser.feed(data)
+
+    def abandon(self) -> None:
+        """The connection is gone, so no publish will be answered."""
+        self._acks.abandon()
 
     def statistics(self, topic: str = "") -> ClientStatistics:
-        request, wire = self.terms.request, self._connection.wire
-        consumer = self.subscription[1] if self.subscription else None
-        grant = self.login.grant if self.login else None
-        delivered = {consumer.nearness: consumer.message_count} if consumer and consumer.message_count else {}
-        published = [PubCount(name, count) for name, count in self.pub_counts.items() if topic in ("", name)]
-        return ClientStatistics(
-            client_id=request.client_id,
-            hostname=request.hostname,
-            remote_address=str(self._connection.peer),
-            state=self.state.value,
-            ready_count=consumer.ready_count if consumer else 0,
-            in_flight_count=len(consumer.in_flight) if consumer else 0,
-            message_count=consumer.message_count if consumer else 0,
-            zone_local_msg_count=delivered.get(ZONE, UNSET),
-            region_local_msg_count=delivered.get(REGION, UNSET),
-            global_msg_count=delivered.get(ANYWHERE, UNSET),
-            finish_count=consumer.finish_count if consumer else 0,
-            requeue_count=consumer.requeue_count if consumer else 0,
-            connect_ts=self._connect_ts,
-            sample_rate=request.sample_rate,
-            deflate=wire.compression == "deflate",
-            snappy=wire.compression == "snappy",
-            user_agent=request.user_agent,
-            authed=bool(grant) or UNSET,
-            auth_identity=(grant and grant.identity) or UNSET,
-            auth_identity_url=(grant and grant.identity_url) or UNSET,
-            topology_zone=request.topology_zone,
-            topology_region=request.topology_region,
-            pub_counts=published or UNSET,
-            tls=bool(wire.tls),
-            tls_cipher_suite=wire.tls.cipher if wire.tls else "",
-            tls_version=wire.tls.version if wire.tls else "",
-        )
+        counts = {name: count for name, count in self.pub_counts.items() if topic in ("", name)}
+        grant = self._login.grant if self._login else None
+        request = self.terms.request
+        return client_statistics(request, self._peer, self._wire, self._connected_at, self._subscription, grant, counts)
 
 
-_HANDLERS: dict[str, Callable[[Session, Command], Awaitable[None]]] = {
+_OPENERS: dict[str, Callable[[Session, Command], Awaitable[None]]] = {
     "IDENTIFY": Session._identify,
     "AUTH": Session._auth,
     "SUB": Session._sub,
-    "RDY": Session._rdy,
-    "CLS": Session._cls,
-    "NOP": Session._nop,
 }

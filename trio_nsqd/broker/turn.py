@@ -1,0 +1,97 @@
+"""The node's unit of work.
+
+In a turn, every ready connection is read. Then what they published is committed together, and each channel that
+changed is advanced once.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from trio_nsqd.broker.fuse import Fuse
+from trio_nsqd.clock import Clock
+from trio_nsqd.model.instant import Instant
+from trio_nsqd.wakeup import Wakeup
+
+LONGEST_GATHERING = 0.005
+_LONGEST_TURN = 0.005  # of reading, and again of advancing, before other tasks run
+
+
+class Advanced(Protocol):
+    def advance(self, now: Instant) -> bool:
+        """True if that may have taken a while."""
+
+    def would_gain_by_waiting(self) -> bool: ...
+
+
+class Turn:
+    """The poller brackets its reads with `begin` and `end`. For work that arises elsewhere, `run` does."""
+
+    def __init__(self, clock: Clock, fuse: Fuse) -> None:
+        self._clock, self._fuse = clock, fuse
+        self._commits: list[Callable[[], None]] = []
+        self._due: dict[Advanced, None] = {}
+        self._gathering: dict[Advanced, None] = {}
+        self._began = self._gathered_by = 0.0
+        self._open = self._saturated = False
+        self._wanted = Wakeup()
+
+    def commit_with(self, commit: Callable[[], None]) -> None:
+        self._commits.append(commit)
+
+    def want(self) -> None:
+        """See that a turn ends soon."""
+        if not self._open:
+            self._wanted.ring()
+
+    def schedule(self, channel: Advanced) -> None:
+        self._due[channel] = None
+        if not self._open:
+            self._wanted.ring()
+
+    def begin(self) -> None:
+        self._open, self._began = True, self._clock.read().seconds
+
+    def note_input(self) -> None:
+        self._clock.read()
+
+    def is_long(self) -> bool:
+        """Whether it is time that other tasks ran."""
+        return self._clock.read().seconds > self._began + _LONGEST_TURN
+
+    def end(self, saturated: bool) -> None:
+        """While the poller is `saturated`, deliveries may gather: it promises to end another turn soon."""
+        self._open, self._saturated = True, saturated
+        try:
+            if not self._fuse.blown:
+                for commit in self._commits:
+                    commit()
+                if self._due or self._gathering:
+                    self._advance()
+        except Exception as error:
+            self._fuse.blow(error)
+        self._open = False
+
+    def _advance(self) -> None:
+        now, gathering = self._clock.read(), self._gathering
+        due, self._due = self._due, {}
+        if not gathering:
+            self._gathered_by = now.seconds + LONGEST_GATHERING
+        if not (may_wait := self._saturated and now.seconds < self._gathered_by):
+            due |= gathering
+            gathering.clear()
+        channels = iter(due)
+        for channel in channels:
+            if may_wait and channel.would_gain_by_waiting():
+                gathering[channel] = None
+                continue
+            gathering.pop(channel, None)
+            if channel.advance(now) and self._clock.read().seconds > now.seconds + _LONGEST_TURN:
+                self._due = dict.fromkeys(channels) | self._due
+        if self._due:
+            self._wanted.ring()
+
+    async def run(self) -> None:
+        while True:
+            await self._wanted.wait()
+            self.begin()
+            self.end(self._saturated)

@@ -1,0 +1,1 @@
+"""Where messages are kept: the journal that all topics share, and each log's tail and segments."""

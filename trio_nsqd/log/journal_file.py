@@ -1,0 +1,87 @@
+"""One file of the journal. Each record is one commit: its count of messages, then its batches."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Self
+
+import attrs
+import msgspec
+
+from trio_nsqd.disk.disk import Disk
+from trio_nsqd.log.batch import Batch
+from trio_nsqd.log.records import HEADER_SIZE, LONGEST_WINDOW, PREFIX, RecordFile, new_salt
+from trio_nsqd.protocol.frames import Bytes
+
+_NAME = re.compile(r"([0-9]+)-([0-9a-f]{16})\.journal")
+_COUNT_SIZE = 4
+# This follows each write, and the next overwrites it. So old bytes in a reused file never look like a torn record.
+END_MARK = bytes(PREFIX.size)
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(list[Batch]).decode
+
+
+@attrs.frozen
+class Unreadable:
+    """Bytes that are no intact record: a write that a crash interrupted, or damage. Nothing tells which."""
+
+    file: RecordFile
+    start: int
+    end: int
+    lost: Counter[int | None]  # messages that no checkpoint knew of, by topic, as far as can be made out
+
+
+class JournalFile(RecordFile):
+    def __init__(self, serial: int, salt: int = 0, length: int = 0) -> None:
+        salt = salt or new_salt()
+        super().__init__(f"{serial}-{salt:016x}.journal", salt, max(length, HEADER_SIZE))
+        self.serial = serial
+        self.length = length  # of the file, which in a reused one is more than `size`
+
+    @classmethod
+    def from_file(cls, name: str, length: int) -> Self | None:
+        match = _NAME.fullmatch(name)
+        return cls(int(match[1]), int(match[2], 16), length) if match else None
+
+    def encode(self, batches: list[Batch], count: int) -> list[Bytes]:
+        """The two chunks of the next record."""
+        body = _encode(batches)
+        return [self.head(self.size, count.to_bytes(_COUNT_SIZE, "little"), body), body]
+
+    def resize(self, size: int, length: int) -> None:
+        self.size, self.length = size, length
+
+    def replay(self, disk: Disk, known: int, *, closed: bool) -> Iterator[list[Batch] | Unreadable]:
+        """All that it holds, of which a checkpoint knew `known` bytes. Afterwards `size` is where that ends."""
+        self.size = min(self.size, known) if closed else self.size
+        at = HEADER_SIZE
+        for start, end, payload in self.records(disk, at, self.size, LONGEST_WINDOW):
+            if start > at:
+                yield self._unreadable(disk, at, start, known)
+            yield _decode(payload[_COUNT_SIZE:])
+            at = end
+        if at < known or (not closed and self._has_more(disk, at)):
+            yield self._unreadable(disk, at, self.size, known)
+        self.size = at
+
+    def _has_more(self, disk: Disk, at: int) -> bool:
+        return any(disk.read(self.name, at, len(END_MARK)))
+
+    def _unreadable(self, disk: Disk, start: int, limit: int, known: int) -> Unreadable:
+        """Follow the heads of broken records for as long as they make sense."""
+        at, lost = max(start, known), Counter[int | None]()
+        while at < limit and self._has_more(disk, at):
+            head = bytes(disk.read(self.name, at, PREFIX.size + _COUNT_SIZE)).ljust(PREFIX.size + _COUNT_SIZE, b"\0")
+            (marker, _, length), count = PREFIX.unpack_from(head), int.from_bytes(head[PREFIX.size :], "little")
+            try:
+                batches = _decode(disk.read(self.name, at, min(length, limit - at))[len(head) :])
+            except (msgspec.MsgspecError, UnicodeError):
+                if marker != self.marker or not 0 < count < length:
+                    return Unreadable(self, start, limit, lost + Counter([None]))
+                lost[None] += count
+            else:
+                for batch in batches:
+                    lost[batch.topic] += len(batch.sizes)
+            at += length
+        return Unreadable(self, start, min(at, limit), lost)

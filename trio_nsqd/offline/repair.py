@@ -1,0 +1,113 @@
+"""A new state database, from the rows that can be saved and from the logs. All of it blocks."""
+
+import sqlite3
+import time
+from contextlib import closing, suppress
+
+import attrs
+
+from trio_nsqd.disk.disk import Disk
+from trio_nsqd.log.ids import after_repair, first_sequence
+from trio_nsqd.model import rows
+from trio_nsqd.model.lanes import STARTS
+from trio_nsqd.model.rows import ChannelRow, NodeRow, Reserved, SavedChannel, SavedTopic, SpansRow, TopicRow
+from trio_nsqd.offline.check import Check
+from trio_nsqd.options import StartupError
+from trio_nsqd.state import codec, database
+from trio_nsqd.state.database import Database
+
+_NEW_DATABASE = database.NAME + ".new"
+
+
+@attrs.frozen
+class Repaired:
+    """Topics by name. All are paused."""
+
+    whole: list[str]  # no row of theirs was lost, so their channels carry on where they were
+    restarted: list[str]  # all that their logs hold is their backlog, for the channels that exist when unpaused
+
+
+def repair(check: Check) -> Repaired:
+    """`check` must have verified the folder."""
+    node, topics = _salvage(check)
+    deleted = node.deleted_topics if node else []
+    outdated = node is not None and check.inventory.is_newer_than(node, check.used_ids)
+    new_node = NodeRow(
+        reserved_ids=after_repair(max(node.reserved_ids if node else 0, check.used_ids) or first_sequence()),
+        next_topic=max([0, *topics, *deleted, node.next_topic if node else 0]) + 1,
+        deleted_topics=deleted,
+        imported=node.imported if node else None,
+        generation=check.inventory.stamp.generation,
+    )  # and every journal file counts
+    changes: rows.Changes = {rows.NODE_KEY: new_node}
+    repaired = Repaired([], [])
+    for topic in sorted(topics.values(), key=lambda topic: topic.row.name):
+        found = len(topic.kept) + sum(1 + len(channel.pages) for channel in topic.channels.values())
+        whole = topic.row.children == found and not outdated
+        (repaired.whole if whole else repaired.restarted).append(topic.row.name)
+        topic.row.paused = True
+        changes |= codec.rows_of(topic if whole else _restarted(topic, check), pages=True)
+    _replace_database(check.disk, changes)
+    return repaired
+
+
+def _salvage(check: Check) -> tuple[NodeRow | None, dict[int, SavedTopic]]:
+    salvaged = {}
+    if database.NAME in check.disk.sizes():
+        with suppress(sqlite3.Error), closing(Database(check.disk)) as damaged:
+            salvaged = damaged.salvage()
+    state = codec.decode(salvaged)
+    names = {topic.row.name for topic in state.topics.values()}
+    known = {*state.topics, *(state.node.deleted_topics if state.node else ())}
+    # Files still say that a topic existed, and with a new row it has its channels back.
+    for number in sorted({number for number, _ in check.contents} - known):
+        name = f"recovered-{number}" if check.name(number) in names else check.name(number)
+        names.add(name)
+        salvaged[rows.key(number)] = codec.encode_row(TopicRow(name))
+    state = codec.decode(salvaged)
+    # A page that has lost its channel's row still says that the channel existed.
+    for parts in (key.split("/") for key in state.orphans):
+        if parent := state.topics.get(int(parts[0])):
+            parent.channels.setdefault(parts[1], SavedChannel())
+            parent.row.children = None
+    return state.node, state.topics
+
+
+def _restarted(topic: SavedTopic, check: Check) -> SavedTopic:
+    """What the lost rows held cannot be known, so no position is trusted."""
+    row = TopicRow(topic.row.name, [], [], paused=True, settings=topic.row.settings)
+    for lane, old in enumerate(topic.row.logs):
+        contents, segments = check.contents[topic.number, lane], check.inventory.segments[topic.number, lane]
+        stored = max([STARTS[lane], contents.stored, *(segment.first for segment in segments)])
+        end, size = max(old.end, stored, contents.end), max(old.bytes, contents.bytes_after)
+        start = contents.spans[0][0] if contents.spans else end
+        row.logs.append(attrs.evolve(old, start=start, end=end, bytes=size, stored=stored))
+        row.backlog.append(SpansRow(contents.spans, contents.bytes))
+        # So that a seek does not take what was deleted long ago for damage.
+        row.reserved += contents.holes
+        if contents.spans and contents.end < end:
+            row.reserved.append(Reserved(contents.end, end, size - contents.bytes_after))
+    old_rows = {name: channel.row for name, channel in topic.channels.items()}
+    channels = {
+        name: SavedChannel(ChannelRow(paused=was.paused, settings=was.settings)) for name, was in old_rows.items()
+    }
+    return SavedTopic(topic.number, row, channels)
+
+
+def _replace_database(disk: Disk, changes: rows.Changes) -> None:
+    stamp = time.strftime("%Y%m%dT%H%M%S")
+    for name in disk.sizes():
+        if name.startswith(_NEW_DATABASE):
+            disk.remove(name)
+    try:
+        with closing(Database(disk, _NEW_DATABASE)) as new:
+            new.prepare()
+            new.write(codec.encode(changes))
+    except sqlite3.Error as error:
+        raise StartupError(f"cannot write a new state database: {error}") from None
+    for name in (database.NAME, f"{database.NAME}-journal"):
+        if name in disk.sizes():
+            disk.rename(name, f"{name}.{stamp}.damaged")
+    disk.sync_folder()
+    disk.rename(_NEW_DATABASE, database.NAME)
+    disk.sync_folder()

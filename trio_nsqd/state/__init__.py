@@ -1,0 +1,1 @@
+"""The state database: what each checkpoint stores, in SQLite."""
