@@ -5,7 +5,7 @@ import math
 import resource
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
@@ -32,7 +32,8 @@ _LONGEST_SLICE = 0.005
 
 
 class Client(Protocol):
-    pub_counts: dict[str, int]
+    @property
+    def pub_counts(self) -> Mapping[str, int]: ...
 
     def statistics(self, topic: str = "") -> ClientStatistics: ...
 

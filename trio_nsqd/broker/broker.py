@@ -11,12 +11,12 @@ from trio_nsqd.broker.checkpoints import Checkpoints
 from trio_nsqd.broker.fuse import Fuse
 from trio_nsqd.broker.scanner import Scanner
 from trio_nsqd.broker.services import Services
-from trio_nsqd.broker.topic import Listener, Refused, Topic
+from trio_nsqd.broker.topic import Listener, Topic
 from trio_nsqd.broker.turn import Turn
 from trio_nsqd.budget import Budget
 from trio_nsqd.clock import Clock
 from trio_nsqd.log.background_sync import BackgroundSync
-from trio_nsqd.log.committer import MESSAGE_WEIGHT, Commit, Committer
+from trio_nsqd.log.committer import Commit, Committer, Refused
 from trio_nsqd.log.log import Log
 from trio_nsqd.log.sink import JournalSink, Sink
 from trio_nsqd.log.spiller import Spiller
@@ -67,7 +67,7 @@ class Broker:
             )
         self._durable, self._ephemeral = (
             Committer(sink, store.disk, self._health, self.clock, self.budget, self.turn.want)
-            for sink in (JournalSink(self._journal, self._spiller, self._background), Sink())
+            for sink in (JournalSink(self._journal, self._spiller, self._health, self._background), Sink())
         )
         self.save = self._checkpoints.save
 
@@ -139,10 +139,7 @@ class Broker:
         """Stage `bodies`, all or none. Their OK is due when the result is done, unless it has an error."""
         if self.draining:
             raise Refused("DRAINING", "this node is draining")
-        topic = self.topics.get(name) or self.topic(name)
-        if not topic.ephemeral and not self._health.admit(size + MESSAGE_WEIGHT * len(bodies)):
-            raise Refused("DISK_FULL", "the disk is full")
-        return topic.publish(bodies, size, delay)
+        return (self.topics.get(name) or self.topic(name)).publish(bodies, size, delay)
 
     def count_refusal(self, name: str, messages: int) -> None:
         if topic := self.topics.get(name):

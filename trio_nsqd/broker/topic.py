@@ -16,7 +16,7 @@ from trio_nsqd.broker.services import Services
 from trio_nsqd.channel.backlog import Backlog
 from trio_nsqd.channel.latency import summarise
 from trio_nsqd.channel.waiting import Waiting
-from trio_nsqd.log.committer import Commit, Committer
+from trio_nsqd.log.committer import Commit, Committer, Refused
 from trio_nsqd.log.reader import Reader
 from trio_nsqd.log.segments import Plan
 from trio_nsqd.log.store import StoredTopic
@@ -34,14 +34,6 @@ from trio_nsqd.protocol.frames import Bytes
 
 _EPHEMERAL_TIDYING = 0.05
 _PATIENCE = 4.0  # most stragglers finish by themselves, and need no copying
-
-
-class Refused(Exception):
-    """A publish was turned away, and nothing of it was kept. `code` is HTTP's name for the reason."""
-
-    def __init__(self, code: str, reason: str) -> None:
-        super().__init__(reason)
-        self.code = code
 
 
 @attrs.frozen
@@ -93,8 +85,6 @@ class Topic:
         if self.settings.max_bytes:
             self._check_cap(bodies, size)
         log = self.logs.deferred if delay else self.logs.immediate
-        if log.fault:
-            raise Refused("DISK_FAILED", log.fault)
         return self._committer.stage(log, self._committed, bodies, size, delay)
 
     def _check_cap(self, bodies: list[Bytes], size: int) -> None:

@@ -1,7 +1,7 @@
 """The positions in one lane that a topic or channel has yet to pass on."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from trio_nsqd.model import spans
 from trio_nsqd.model.spans import Span
@@ -10,25 +10,21 @@ from trio_nsqd.model.spans import Span
 class Backlog:
     """It is nearly always one span. An emptied topic, an import or a seek leaves holes between several."""
 
-    __slots__ = ("_spans", "bytes", "count")
+    __slots__ = ("bytes", "count", "spans")
 
     def __init__(self, initial: Iterable[Span] = (), size: int = 0) -> None:
-        self._spans = deque(spans.merge(initial))
-        self.count = spans.count(self._spans)
+        self.spans = deque(spans.merge(initial))
+        self.count = spans.count(self.spans)
         self.bytes = max(size, 0) if self.count else 0
 
-    @property
-    def spans(self) -> Sequence[Span]:
-        return self._spans
-
     def start(self, default: int) -> int:
-        return self._spans[0][0] if self._spans else default
+        return self.spans[0][0] if self.spans else default
 
     def add(self, start: int, end: int, size: int) -> None:
         """Add positions that come after all the others."""
         self.count += end - start
         self.bytes += size
-        spans.extend(self._spans, start, end)
+        spans.extend(self.spans, start, end)
 
     def add_all(self, other: "Backlog") -> None:
         for start, end in other.spans:
@@ -41,7 +37,7 @@ class Backlog:
             size = self.bytes * count // (self.count or 1)
         self.count -= count
         self.bytes = self.bytes - size if self.count and size < self.bytes else 0
-        remaining = self._spans
+        remaining = self.spans
         while count:
             start, end = remaining[0]
             if start + count < end:
@@ -51,17 +47,17 @@ class Backlog:
             count -= end - start
 
     def replace(self, other: "Backlog") -> None:
-        self._spans, self.count, self.bytes = deque(other.spans), other.count, other.bytes
+        self.spans, self.count, self.bytes = deque(other.spans), other.count, other.bytes
 
     def clear(self) -> None:
         self.take(self.count)
 
     def count_below(self, position: int) -> int:
-        return spans.count(spans.clip(self._spans, 0, position))
+        return spans.count(spans.clip(self.spans, 0, position))
 
     def positions(self, low: int) -> Iterator[int]:
-        return (position for start, end in self._spans for position in range(max(start, low), end))
+        return (position for start, end in self.spans for position in range(max(start, low), end))
 
     def check_invariants(self) -> None:
-        assert list(self._spans) == spans.merge(self._spans), "spans overlap, touch or are out of order"
-        assert self.count == spans.count(self._spans) and (self.bytes > 0) <= (self.count > 0)
+        assert list(self.spans) == spans.merge(self.spans), "spans overlap, touch or are out of order"
+        assert self.count == spans.count(self.spans) and (self.bytes > 0) <= (self.count > 0)

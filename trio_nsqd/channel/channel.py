@@ -287,7 +287,8 @@ class Channel:
 
     def advance(self, now: Instant) -> list[Lease]:
         """Do a slice of whatever the state calls for, and return the new leases. It is safe to call at any time."""
-        held, leases, fresh, deadline = self._held, list[Lease](), True, self.next_deadline
+        held, fresh, deadline = self._held, True, self.next_deadline
+        leases: list[Lease] = []
         if self._backlogs.deferred.count and (moved := self._waiting.hold_deferred(now)):
             self.changed = True
             if moved >= SLICE:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from trio_nsqd.channel.flight import Flight
-from trio_nsqd.channel.lease import MOST_UNSENT, Consumer, Lease
+from trio_nsqd.channel.lease import ANYWHERE, MOST_UNSENT, REGION, ZONE, Consumer, Lease
 from trio_nsqd.channel.waiting import READ_AHEAD, Source, Waiting
 from trio_nsqd.model.entries import attempts_of, lowest_at, position_of, size_of
 from trio_nsqd.model.instant import Instant
@@ -37,8 +37,8 @@ class Dealer:
             line[consumer] = None
         else:
             line.pop(consumer, None)
-        zone, region, anywhere = self._lines
-        self.line = zone or region or anywhere
+        if consumer.nearness != ANYWHERE:
+            self.line = self._lines[ZONE] or self._lines[REGION] or self._lines[ANYWHERE]
 
     def put_held_first(self) -> None:
         """Some held messages were never sent, so in order they come before the backlog."""

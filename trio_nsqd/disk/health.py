@@ -23,7 +23,7 @@ class Health:
     """
 
     def __init__(self, disk: Disk, reserve: int, ballast_size: int) -> None:
-        self.free = disk.free()  # as last measured, less what was admitted since
+        self.room = disk.free() - reserve  # for publishes: as last measured, less what was spent since
         self._disk = disk
         self._reserve = reserve
         self._has_ballast = ballast_size >= _BALLAST_SIZE
@@ -35,12 +35,16 @@ class Health:
         self._look = Wakeup()
 
     @property
+    def free(self) -> int:
+        return self.room + self._reserve
+
+    @property
     def full(self) -> bool:
-        return self.free - self._shortfall < self._reserve
+        return self.room < self._shortfall
 
     @property
     def roomy(self) -> bool:
-        return self.free > self._reserve + _ROOMY
+        return self.room > _ROOMY
 
     @property
     def problem(self) -> str | None:
@@ -48,16 +52,16 @@ class Health:
             return f"disk is full: {max(self.free, 0)} bytes free, and --min-free-disk is {self._reserve}"
         return self._fault
 
-    def admit(self, size: int) -> bool:
-        if self.free - size < self._reserve:
-            self._shortfall, self._refused_at = size, trio.current_time()
-            return False
+    def refuse(self, size: int) -> None:
+        """A publish of that size did not fit in `room`."""
+        self._shortfall, self._refused_at = size, trio.current_time()
+
+    def spend(self, size: int) -> None:
         self._shortfall = 0
-        self.free -= size
+        self.room -= size
         self._admitted += size
-        if self.free < self._reserve + self._admitted:  # the estimate errs low, so measure before it bites
+        if self.room < self._admitted:  # the estimate errs low, so measure before it bites
             self._look.ring()
-        return True
 
     def report(self, doing: str, error: Exception) -> str:
         fault = f"cannot {doing}: {getattr(error, 'strerror', None) or error}"
@@ -94,7 +98,8 @@ class Health:
         while True:
             self._admitted = 0
             try:
-                self.free = await self._disk.run(lambda: self._measure(bool(self._fault))) - self._admitted
+                free = await self._disk.run(lambda: self._measure(bool(self._fault)))
+                self.room = free - self._reserve - self._admitted
             except OSError as error:
                 self._fault = self._fault or self.report("write to the data folder", error)
                 self._fault_at = trio.current_time()

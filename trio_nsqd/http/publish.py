@@ -4,9 +4,9 @@ import re
 
 import trio
 
-from trio_nsqd.broker.topic import Refused
 from trio_nsqd.http import guard, params
 from trio_nsqd.http.messages import HttpError, Request, Response
+from trio_nsqd.log.committer import Refused
 from trio_nsqd.node import Node
 from trio_nsqd.protocol.bodies import Limits, MultiBody
 from trio_nsqd.protocol.errors import ClientError

@@ -1,6 +1,6 @@
 """Group commit: all that was staged in a turn, or while the last write ran, goes out in one write and one sync."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import msgspec
@@ -22,6 +22,14 @@ MESSAGE_WEIGHT = 100  # what a message costs beyond its body, in memory or on di
 _HEAVY = 4 << 20  # to frame and write more than this would stall the event loop
 
 Committed = Callable[[int, int, int], None]  # hears of positions and their bytes, once their OK is due and no sooner
+
+
+class Refused(Exception):
+    """A publish was turned away, and nothing of it was kept. `code` is HTTP's name for the reason."""
+
+    def __init__(self, code: str, reason: str) -> None:
+        super().__init__(reason)
+        self.code = code
 
 
 class Commit:
@@ -48,6 +56,7 @@ class _Staged(msgspec.Struct, gc=False):
     bodies: list[Bytes]
     size: int
     delays: list[int]  # in ms, for each body of the deferred lane
+    batches: Sequence[Batch] = ()
 
 
 class Committer:
@@ -62,24 +71,28 @@ class Committer:
         self._writing: dict[Log, _Staged] = {}
         self._commit = Commit()
         self._weight = self._charged = 0  # of what is staged, and how much of that the budget knows of
-        self._count = 0
         self._task_has_work = False
         self._work, self._idle = Wakeup(), Wakeup()
         self._gathering = Gathering()
 
     def stage(self, log: Log, committed: Committed, bodies: list[Bytes], size: int, delay: float) -> Commit:
-        """Whoever is told by `on_staged` must call `end_turn` soon."""
+        """Whoever is told by `on_staged` must call `end_turn` soon. Raises Refused."""
+        weight = self._weight + size + MESSAGE_WEIGHT * len(bodies)
+        if weight > self._health.room and self._sink.uses_disk:
+            self._health.refuse(weight - self._weight)
+            raise Refused("DISK_FULL", "the disk is full")
         if staged := self._staged.get(log):
             staged.bodies += bodies
             staged.size += size
+        elif log.fault:
+            raise Refused("DISK_FAILED", log.fault)
         else:
             self._staged[log] = staged = _Staged(committed, [*bodies], size, [])
         if delay:
             staged.delays += [round(delay * 1000)] * len(bodies)
         if self._weight == self._charged:
             self._on_staged()
-        self._count += len(bodies)
-        self._weight += size + MESSAGE_WEIGHT * len(bodies)
+        self._weight = weight
         return self._commit
 
     def pending_bytes(self, log: Log) -> int:
@@ -96,20 +109,22 @@ class Committer:
         self._charged, self._task_has_work = self._weight, True
         self._work.ring()
 
-    def _take(self) -> tuple[Commit, int, Instant]:
+    def _take(self) -> tuple[Commit, Instant]:
+        """Begin to write all that is staged."""
         commit, self._commit = self._commit, Commit()
-        count, self._writing, self._staged = self._count, self._staged, {}
-        self._weight = self._charged = self._count = 0
-        return commit, count, self._clock.read()
+        self._writing, self._staged = self._staged, {}
+        self._sink.begin(self._weight)
+        self._weight = self._charged = 0
+        return commit, self._clock.read()
 
     def _commit_now(self) -> None:
-        commit, count, now = self._take()
-        self._sink.begin()
+        commit, now = self._take()
         try:
-            by_log = self._write(count, now)
+            self._encode(now)
+            self._sink.write()
         except OSError as error:
             return self._fail(commit, error)
-        self._succeed(commit, by_log, count, now)
+        self._succeed(commit, now)
 
     async def run(self) -> None:
         while True:
@@ -126,39 +141,42 @@ class Committer:
                 await self._sink.get_ready()
         except OSError as error:
             return self._fail_staged(self._health.report("write the journal", error))
-        charged = self._charged
-        commit, count, now = self._take()
-        self._sink.begin()
+        charged, heavy = self._charged, self._weight > _HEAVY
+        commit, now = self._take()
         try:
-            by_log = await self._disk.run(partial(self._write, count, now))
+            if heavy:
+                await self._disk.run(partial(self._encode, now))
+            else:
+                self._encode(now)
+            await self._disk.run(self._sink.write)
         except OSError as error:
             self._fail(commit, error)
         else:
             if self._sink.syncs:
                 publishers = len(commit.watchers | self._commit.watchers)
                 self._gathering.expect(publishers, trio.current_time() - now.seconds)
-            self._succeed(commit, by_log, count, now)
+            self._succeed(commit, now)
         self._budget.stage(-charged)
 
-    def _write(self, count: int, now: Instant) -> list[list[Batch]]:
-        """Returns each log's batches."""
-        timestamp, by_log, batches = now.wall_ns, [], []
+    def _encode(self, now: Instant) -> None:
+        timestamp, count = now.wall_ns, 0
+        batches: list[Batch] = []
         for log, staged in self._writing.items():
             dues = staged.delays and [*map((-(-timestamp // 1_000_000)).__add__, staged.delays)]
-            by_log.append(some := log.prepare(staged.bodies, staged.size, dues, timestamp))
-            batches += some
-        self._sink.write(batches, count)
-        return by_log
+            staged.batches = log.prepare(staged.bodies, staged.size, dues, timestamp)
+            batches += staged.batches
+            count += len(staged.bodies)
+        self._sink.encode(batches, count)
 
-    def _succeed(self, commit: Commit, by_log: list[list[Batch]], count: int, now: Instant) -> None:
+    def _succeed(self, commit: Commit, now: Instant) -> None:
         written, self._writing = self._writing, {}
         commit._settle(None)  # first, so that publishers make their next batch while we deliver this one
-        for (log, staged), batches in zip(written.items(), by_log, strict=True):
+        for log, staged in written.items():
             start = log.end
-            for batch in batches:
+            for batch in staged.batches:
                 log.append(batch)
             staged.committed(start, log.end, staged.size)
-        self._sink.end(written, count, now.seconds)
+        self._sink.end(written, now.seconds)
 
     def _fail(self, commit: Commit, error: OSError) -> None:
         self._sink.fail()
@@ -167,8 +185,8 @@ class Committer:
 
     def _fail_staged(self, reason: str) -> None:
         self._budget.stage(-self._charged)
-        commit, _, _ = self._take()
-        self._writing = {}
+        commit, self._commit = self._commit, Commit()
+        self._staged, self._writing, self._weight, self._charged = {}, {}, 0, 0
         commit._settle(reason)
 
     async def close(self) -> None:

@@ -16,7 +16,6 @@ import trio
 from trio_nsqd.disk.disk import Disk
 from trio_nsqd.disk.health import Health
 from trio_nsqd.log import records
-from trio_nsqd.log.batch import Batch
 from trio_nsqd.log.journal_file import END_MARK, JournalFile
 from trio_nsqd.log.log import Log
 from trio_nsqd.log.syncs import SyncTimes
@@ -135,17 +134,16 @@ class Journal:
         if part is self.open and not self.writing:
             self.close()
 
-    # A commit: `begin`, `encode`, a write, and `end`
+    # A commit: `begin`, `write`, and `end` or `fail`
 
     def begin(self) -> Part:
         assert self.open and not self.writing
         self.writing = True
         return self.open
 
-    def write(self, part: Part, batches: list[Batch], count: int) -> tuple[int, int]:
+    def write(self, part: Part, chunks: list[Bytes]) -> tuple[int, int]:
         """Blocks, for a sync too if OKs wait for one. Returns the file's new size and length."""
         file, disk, started = part.file, self._disk, time.perf_counter()
-        chunks: list[Bytes] = file.encode(batches, count)
         size = file.size + len(chunks[0]) + len(chunks[1])
         # A sync is twice as quick if the file does not grow, so it grows in strides.
         strides = self._synced and size + len(END_MARK) > file.length and size - file.size < _SMALL_WRITE

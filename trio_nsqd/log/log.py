@@ -60,15 +60,17 @@ class Log:
     def prepare(self, bodies: list[Bytes], size: int, dues: list[int], timestamp: int) -> list[Batch]:
         """Those messages as the batches that would come next. Raises OSError."""
         first_id = self.take_ids(count := len(bodies))
-        position, before, batches = self.end, self.bytes, []
-        whole = count == 1 or size + HEAD_SIZE * count <= 2 * self._block_size
-        for part in (bodies,) if whole else _blocks(bodies, size, self._block_size):
-            data, sizes = frames.messages(part, first_id, timestamp)
-            due = dues and dues[position - self.end : position - self.end + len(sizes)]
-            batches.append(Batch(self.topic, self.name, position, first_id, before, timestamp, sizes, due, data))
-            position += len(sizes)
-            first_id += len(sizes)
-            before += len(data) - HEAD_SIZE * len(sizes)
+        if count == 1 or size + HEAD_SIZE * count <= 2 * self._block_size:
+            data, sizes = frames.messages(bodies, first_id, timestamp)
+            return [Batch(self.topic, self.name, self.end, first_id, self.bytes, timestamp, sizes, dues, data)]
+        at, before, batches = 0, self.bytes, []
+        for part in _blocks(bodies, size, self._block_size):
+            data, sizes = frames.messages(part, first_id + at, timestamp)
+            due = dues[at : at + len(part)]
+            batches.append(
+                Batch(self.topic, self.name, self.end + at, first_id + at, before, timestamp, sizes, due, data)
+            )
+            at, before = at + len(part), before + len(data) - HEAD_SIZE * len(part)
         return batches
 
     def append(self, batch: Batch) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from trio_nsqd.disk.health import Health
 from trio_nsqd.log.background_sync import BackgroundSync
 from trio_nsqd.log.batch import Batch
 from trio_nsqd.log.journal import Journal
@@ -10,8 +11,9 @@ from trio_nsqd.log.spiller import Spiller
 
 
 class Sink:
-    """Nowhere, which is where those of ephemeral topics go. A commit is `begin`, `write`, and `end` or `fail`."""
+    """Nowhere, where those of ephemeral topics go. A commit is `begin`, `encode`, `write`, and `end` or `fail`."""
 
+    uses_disk = False
     syncs = False  # whether `write` waits for the disk
 
     def is_ready(self) -> bool:
@@ -20,13 +22,16 @@ class Sink:
     async def get_ready(self) -> None:
         """Raises OSError."""
 
-    def begin(self) -> None:
+    def begin(self, weight: int) -> None:
         pass
 
-    def write(self, batches: list[Batch], count: int) -> None:
+    def encode(self, batches: list[Batch], count: int) -> None:
+        """It may run on a thread."""
+
+    def write(self) -> None:
         """It may run on a thread. Raises OSError."""
 
-    def end(self, logs: Iterable[Log], count: int, now: float) -> None:
+    def end(self, logs: Iterable[Log], now: float) -> None:
         """The batches are in their logs."""
 
     def fail(self) -> None:
@@ -36,9 +41,11 @@ class Sink:
 class JournalSink(Sink):
     """`background` syncs after the OKs, if the journal does not before them."""
 
-    def __init__(self, journal: Journal, spiller: Spiller, background: BackgroundSync | None) -> None:
+    uses_disk = True
+
+    def __init__(self, journal: Journal, spiller: Spiller, health: Health, background: BackgroundSync | None) -> None:
         self.syncs = not background
-        self._journal, self._spiller, self._background = journal, spiller, background
+        self._journal, self._spiller, self._health, self._background = journal, spiller, health, background
 
     def is_ready(self) -> bool:
         return self._journal.open is not None and self._spiller.has_room()
@@ -48,16 +55,21 @@ class JournalSink(Sink):
         if not self._journal.open:
             await self._journal.open_next()
 
-    def begin(self) -> None:
+    def begin(self, weight: int) -> None:
+        self._health.spend(weight)
         self._part = self._journal.begin()
 
-    def write(self, batches: list[Batch], count: int) -> None:
-        self._extent, self._batches = self._journal.write(self._part, batches, count), len(batches)
+    def encode(self, batches: list[Batch], count: int) -> None:
+        self._record, self._batches, self._count = self._part.file.encode(batches, count), len(batches), count
 
-    def end(self, logs: Iterable[Log], count: int, now: float) -> None:
+    def write(self) -> None:
+        record, self._record = self._record, []
+        self._extent = self._journal.write(self._part, record)
+
+    def end(self, logs: Iterable[Log], now: float) -> None:
         self._journal.end(self._part, self._extent, logs, self._batches, now)
         if self._background:
-            self._background.written(self._part, count)
+            self._background.written(self._part, self._count)
 
     def fail(self) -> None:
         self._journal.fail(self._part)

@@ -19,7 +19,7 @@ class Tail:
         self._block_size = block_size
         self._runs: list[Run] = []
         self._growing: GrowingRun | None = None
-        self._next_id = 0  # with which the growing run would carry on
+        self._shift = 0  # from a position in the growing run to its ID
         self._closed_bytes = self._bytes_when_thinned = 0
 
     @property
@@ -28,8 +28,9 @@ class Tail:
 
     def append(self, batch: Batch) -> None:
         run, frames = self._growing, batch.frames
-        joins = run and batch.first_id == self._next_id and batch.first == run.end
-        if not (run and joins and len(run.data) + len(frames) <= self._block_size):
+        if not (run and batch.first_id - batch.first == self._shift and batch.first == run.end) or (
+            len(run.data) + len(frames) > self._block_size
+        ):
             self.close_run()
             if 4 * len(frames) > self._block_size:
                 self._runs.append(Run(batch.first, batch.first_id, batch.bytes_before, batch.sizes, batch.dues, frames))
@@ -37,8 +38,8 @@ class Tail:
                 return
             self._growing = run = GrowingRun(batch.first, batch.first_id, batch.bytes_before)
             self._runs.append(run)
+            self._shift = batch.first_id - batch.first
         run.extend(batch.sizes, batch.dues, frames)
-        self._next_id = batch.first_id + len(batch.sizes)
 
     def close_run(self) -> None:
         """See that the next message begins a new run."""

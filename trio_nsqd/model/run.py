@@ -63,7 +63,10 @@ class Run:
     def frames(self, start: int, end: int) -> Bytes:
         if start == self.first and end == self.end:
             return self.data
-        low, high = self._offset(start), self._offset(end)
+        if offsets := self._offsets:
+            low, high = offsets[start - self.first], offsets[end - self.first]
+        else:
+            low, high = self._offset(start), self._offset(end)
         return self.data[low:high] if high - low < WORTH_A_VIEW else memoryview(self.data)[low:high]
 
     def body(self, position: int) -> bytes:

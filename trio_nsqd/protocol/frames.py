@@ -56,6 +56,8 @@ def messages(bodies: Sequence[Bytes], first_id: int, timestamp: int) -> tuple[by
 
     No bytecode runs per message: each is four ready-made pieces, laid out by slice and joined.
     """
+    if len(bodies) == 1:
+        return message(bodies[0], first_id, timestamp), [len(bodies[0])]
     page, start = divmod(first_id, _ID_PAGE)
     if start + len(bodies) > _ID_PAGE:
         return _page_by_page(bodies, first_id, timestamp)
@@ -78,6 +80,6 @@ def _page_by_page(bodies: Sequence[Bytes], first_id: int, timestamp: int) -> tup
     return b"".join(pages), sizes
 
 
-def message(body: bytes, id: int, timestamp: int) -> bytes:
-    """The same frame, for a message that has a timestamp of its own."""
+def message(body: Bytes, id: int, timestamp: int) -> bytes:
+    """The same frame, for one message."""
     return MESSAGE_HEAD.pack(len(body) + HEAD_SIZE - 4, MESSAGE, timestamp, 1, b"%016x" % id) + body

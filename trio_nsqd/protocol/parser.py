@@ -15,7 +15,11 @@ from trio_nsqd.protocol.frames import MAGIC, WORTH_A_VIEW, Bytes
 MAX_LINE = 16 << 10
 MAX_HANDSHAKE = 64 << 10  # of IDENTIFY or AUTH: megabytes of JSON would stall the event loop, before any auth
 
-_FINS = re.compile(rb"(?:FIN [0-9a-f]{16}\n)++").match
+_FIN_RUN = re.compile(rb"(?:FIN [0-9a-f]{16}\n)++")
+_FINS, _ALL_FINS = _FIN_RUN.match, _FIN_RUN.fullmatch
+_FIN_SIZE = 21
+_P = ord("P")
+_LONGEST_RECALLED = 100
 _TOUCHES = re.compile(rb"(?:TOUCH [0-9a-f]{16}\n)++").match
 _REQS = re.compile(rb"REQ [0-9a-f]{16}( [0-9]{1,18}\n)(?:REQ [0-9a-f]{16}\1)*+").match
 _OUR_ID = re.compile(rb"[0-9a-f]{16}").fullmatch
@@ -75,7 +79,7 @@ class Parser:
     """One connection's incoming bytes. `feed` it, then call `next` until that returns None."""
 
     def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+        self._limits, self._largest = limits, limits.message_size
         self._data = b""
         self._at = 0
         self._arrivals: list[bytes] = []  # joined only once they complete something, so time stays linear
@@ -96,6 +100,23 @@ class Parser:
     def buffered(self) -> int:
         """About how much memory the part of a command that has arrived takes."""
         return len(self._data) + self._arrived + (self._multi.weight if self._multi else 0)
+
+    def alone(self, data: bytes) -> Publish | Answer | None:
+        """The command, if `data` is all of a PUB or of some FINs and nothing else is pending. If not, `feed` it.
+
+        That is what a client that waits for each reply sends, and it needs no buffer and no loop.
+        """
+        if self._data or self._resume:
+            return None
+        if data[0] == _P:
+            start = data.find(b"\n", 0, _LONGEST_RECALLED) + 5
+            size = len(data) - start
+            whole = start > 4 and 0 < size <= self._largest and read_size(data, start - 4)[0] == size
+            if whole and (line := _recall_publish_line(data[: start - 4])):
+                return Publish("PUB", line[1], 0.0, [data[start:]], size, 1)
+        elif _ALL_FINS(data):
+            return Answer("FIN", (int(data[4:], 16),) if len(data) == _FIN_SIZE else _ids(data))
+        return None
 
     def feed(self, data: bytes) -> bool:
         """Returns whether `data` begins a command, as against carrying one on."""
@@ -141,7 +162,7 @@ class Parser:
             return None
         line = data[at:end]
         if line.startswith(_PUBLISHES):
-            publish = _recall_publish_line(line) if len(line) < 100 else _parse_publish_line(line)
+            publish = _recall_publish_line(line) if len(line) < _LONGEST_RECALLED else _parse_publish_line(line)
             if publish:
                 self._remember(line, *publish)
                 return self._publish(at)
@@ -178,7 +199,7 @@ class Parser:
 
     def _pubs(self, line: bytes, verb: str, topic: str, delay: float, at: int) -> Publish | None:
         """Every whole PUB or DPUB in a row that starts with this very line."""
-        data, largest = self._data, self._limits.message_size
+        data, largest = self._data, self._largest
         head, available = len(line) + 4, len(data)
         bodies: list[Bytes] = []
         size = 0

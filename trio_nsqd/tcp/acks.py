@@ -1,6 +1,6 @@
 """A connection's publishes that wait for their commit. Replies leave in the order of the commands."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 
 import msgspec
@@ -9,6 +9,7 @@ from trio_nsqd.log.committer import MESSAGE_WEIGHT, Commit
 from trio_nsqd.protocol import frames
 from trio_nsqd.protocol.commands import Publish
 from trio_nsqd.protocol.errors import ClientError
+from trio_nsqd.protocol.frames import OK
 from trio_nsqd.wakeup import Wakeup
 
 
@@ -16,50 +17,62 @@ def publish_failed(verb: str, reason: object) -> ClientError:
     return ClientError(f"E_{verb}_FAILED", f"{verb} failed {reason}")
 
 
+class _Owed(msgspec.Struct, gc=False):
+    """The replies that are due once a commit has succeeded."""
+
+    commit: Commit
+    verb: str
+    replies: bytes
+    weight: int
+
+
 class Acks:
     def __init__(self, reply: Callable[[bytes], None], fail: Callable[[ClientError], None]) -> None:
         self.weight = 0  # of all that waits
-        self.pub_counts: dict[str, int] = {}
+        self.pub_counts: defaultdict[str, int] = defaultdict(int)
         self._reply, self._fail = reply, fail
-        self._waiting: deque[tuple[Commit, Publish, bytes, int]] = deque()  # with its reply and its weight
-        self._settled = Wakeup()
+        self._owed: deque[_Owed] = deque()
+        self._settled: Wakeup | None = None
         self._watcher = self._answer
 
     def expect(self, commit: Commit, publish: Publish) -> None:
-        weight = publish.size + MESSAGE_WEIGHT * len(publish.bodies)
-        self.weight += weight
-        self._waiting.append((commit, publish, frames.OK * publish.replies, weight))
+        count = len(publish.bodies)
+        self.pub_counts[publish.topic] += count
+        self.weight += (weight := publish.size + MESSAGE_WEIGHT * count)
+        self._owed.append(_Owed(commit, publish.verb, OK * publish.replies, weight))
         commit.watchers[self._watcher] = None
 
     def refuse(self, error: ClientError) -> None:
         """Send an error that ends nothing, after the replies to all earlier publishes."""
-        if self._waiting:
-            frame, (commit, publish, _, _) = frames.error(error), self._waiting[-1]
-            self._waiting.append((commit, msgspec.structs.replace(publish, bodies=[]), frame, len(frame)))
+        frame = frames.error(error)
+        if self._owed:
+            self._owed.append(_Owed(self._owed[-1].commit, "", frame, len(frame)))
             self.weight += len(frame)
         else:
-            self._reply(frames.error(error))
+            self._reply(frame)
 
     def _answer(self) -> None:
-        waiting, answers, counts = self._waiting, [], self.pub_counts
-        while waiting and waiting[0][0].done:
-            commit, publish, replies, weight = waiting.popleft()
-            if commit.error:
+        owed, replies = self._owed, []
+        while owed and owed[0].commit.done:
+            first = owed.popleft()
+            if first.commit.error:
                 self.abandon()
-                self._fail(publish_failed(publish.verb, commit.error))
-                break
-            self.weight -= weight
-            answers.append(replies)
-            counts[publish.topic] = counts.get(publish.topic, 0) + len(publish.bodies)
-        if answers:
-            self._reply(b"".join(answers))
-        self._settled.ring()
+                self._fail(publish_failed(first.verb, first.commit.error))
+            else:
+                self.weight -= first.weight
+                replies.append(first.replies)
+        if replies:
+            self._reply(b"".join(replies))
+        if self._settled:
+            self._settled.ring()
 
     def abandon(self) -> None:
-        self._waiting.clear()
+        self._owed.clear()
         self.weight = 0
 
     async def wait(self) -> None:
         """Until nothing is waiting."""
+        self._settled = settled = Wakeup()
         while self.weight:
-            await self._settled.wait()
+            await settled.wait()
+        self._settled = None

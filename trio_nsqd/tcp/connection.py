@@ -80,10 +80,7 @@ class Connection:
         with self._reading, self._fuse:
             try:
                 while wait := await self._wire.serve(self._inlet, session.receive):
-                    while wait is not None:
-                        await wait()
-                        await trio.lowlevel.checkpoint_if_cancelled()  # a publish may have failed meanwhile
-                        wait = session.resume()
+                    await session.wait_for(wait)
             except ClientError as error:
                 raised = error
         session.leave(readable=not raised)  # what follows a bad command means nothing

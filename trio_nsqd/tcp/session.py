@@ -10,10 +10,10 @@ import msgspec
 import trio
 
 from trio_nsqd.broker.driver import Subscriber
-from trio_nsqd.broker.topic import Refused
 from trio_nsqd.budget import SMALL, Claim
 from trio_nsqd.channel.lease import Consumer
 from trio_nsqd.integrations.auth import Credentials
+from trio_nsqd.log.committer import Refused
 from trio_nsqd.model.statistics import ClientStatistics
 from trio_nsqd.net.listeners import Peer
 from trio_nsqd.net.poller import Wait
@@ -82,52 +82,56 @@ class Session:
         return self._parser.mid_command
 
     def receive(self, data: bytes) -> Wait | None:
-        """Run the commands that `data` completes. If it returns a wait, await that, and then call `resume`."""
-        parser, count = self._parser, 0
+        """Run the commands that `data` completes. If it returns a wait, pass that to `wait_for`."""
         try:
-            begins = parser.feed(data)
-            while command := parser.next():
-                count += 1
-                if (wait := self._run(command)) or count == _COMMANDS_AT_ONCE:
-                    self.heard = math.inf
-                    return wait or trio.lowlevel.checkpoint
+            if command := self._parser.alone(data):
+                self.heard = self._clock.now.seconds
+                return self._run(command)
+            return self._run_all(data)
         except Exception as error:
             self._fuse.check(error)
             raise
+
+    def _run_all(self, data: bytes) -> Wait | None:
+        parser, count = self._parser, 0
+        begins = parser.feed(data)
+        while command := parser.next():
+            count += 1
+            if (wait := self._run(command)) or count == _COMMANDS_AT_ONCE:
+                return wait or trio.lowlevel.checkpoint
         if count or begins:  # a command that trickles in has one deadline, from its first byte
             self.heard = self._clock.now.seconds
         if not count or self._claim.size or len(data) > SMALL:
             return self._account(progress=count > 0)
         return None
 
-    def resume(self) -> Wait | None:
-        self.heard = self._clock.read().seconds
-        command, self._held_up = self._held_up, None
-        return (command and self._run(command)) or self.receive(b"")
+    async def wait_for(self, wait: Wait | None) -> None:
+        """Do what `receive` said must be waited for, and run the commands behind it. The client's time stands still."""
+        while wait:
+            self.heard = math.inf
+            await wait()
+            await trio.lowlevel.checkpoint_if_cancelled()  # a publish may have failed meanwhile
+            self.heard = self._clock.read().seconds
+            command, self._held_up = self._held_up, None
+            wait = (command and self._run(command)) or self._run_all(b"")
 
     def _account(self, *, progress: bool) -> Wait | None:
         """Count the part of a command that has arrived, and read no more of it while memory is short."""
         self._claim.hold(self._parser.buffered, progress=progress)
-        if self._claim.size and self._claim.must_wait:
-            self.heard = math.inf
-            return self._claim.wait
-        return None
+        return self._claim.wait if self._claim.size and self._claim.must_wait else None
 
     def _run(self, command: Publish | Answer | Command) -> Wait | None:
-        acks = self._acks
         if self._lacks_tls and command.verb != "IDENTIFY":
             raise ClientError("E_INVALID", f"cannot {command.verb} in current state (TLS required)")
-        if self.failure and not isinstance(command, Answer):
-            return trio.sleep_forever  # it is being cancelled; an OK now would pass for the failed publish's
         if isinstance(command, Publish):
             if self._login and not self._login.allows(command.topic, self._clock.now.seconds):
                 return partial(self._authorise_and_publish, self._login, command)
             return self._publish(command)
-        if acks.weight:  # replies keep the order of the commands
+        if self._acks.weight:  # replies keep the order of the commands
             self._held_up = command
-            return acks.wait
+            return self._acks.wait
         if not isinstance(command, Answer):
-            return self._run_other(command)
+            return trio.sleep_forever if self.failure else self._run_other(command)
         if not self._subscription:
             raise ClientError("E_INVALID", f"cannot {command.verb} in current state")
         if errors := self._subscription.answer(command):
@@ -153,13 +157,16 @@ class Session:
     # Publishing
 
     def _publish(self, command: Publish) -> Wait | None:
-        acks = self._acks
+        if self.failure:  # it is being cancelled, and an OK now would pass for the failed publish's
+            return trio.sleep_forever
         try:
-            acks.expect(self._broker.publish(command.topic, command.bodies, command.size, command.delay), command)
+            commit = self._broker.publish(command.topic, command.bodies, command.size, command.delay)
         except Refused as refusal:
             self._refuse(command, refusal)
-        if acks.weight > _MOST_UNANSWERED or (self._budget.exhausted and acks.weight):
-            return acks.wait
+        else:
+            self._acks.expect(commit, command)
+        if self._acks.weight > _MOST_UNANSWERED or (self._budget.exhausted and self._acks.weight):
+            return self._acks.wait
         return self._pump.flush if self._pump.congested else None
 
     def _refuse(self, command: Publish, refusal: Refused) -> None:
@@ -176,7 +183,6 @@ class Session:
 
     async def _authorise_and_publish(self, login: Login, command: Publish) -> None:
         await login.authorise(command.verb, command.topic)
-        await trio.lowlevel.checkpoint_if_cancelled()  # an earlier publish may have failed meanwhile
         if wait := self._publish(command):
             await wait()
 
