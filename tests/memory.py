@@ -2,11 +2,11 @@
 
 import itertools
 import math
+import operator
 
 import trio
-from trio._util import ConflictDetector
 
-from trio_nsqd.net.stream import PromptStream
+from trio_nsqd.net.stream import RECEIVE_SIZE, PromptStream
 
 
 class Pipe:
@@ -38,6 +38,21 @@ class Pipe:
             await self._changed.wait()
 
 
+class OneAtATime:
+    """A block that raises if a second task enters it."""
+
+    def __init__(self, doing):
+        self._doing, self._busy = doing, False
+
+    def __enter__(self):
+        if self._busy:
+            raise trio.BusyResourceError(f"another task is already {self._doing}")
+        self._busy = True
+
+    def __exit__(self, *_):
+        self._busy = False
+
+
 class MemoryStream(PromptStream):
     _numbers = itertools.count()
 
@@ -46,7 +61,7 @@ class MemoryStream(PromptStream):
         self.shorten = lambda size: size  # how much of a send or a receive to do at once
         self.direct_sends = 0
         self._number, self._closed = next(self._numbers), False
-        self._sending, self._receiving = ConflictDetector("two tasks send"), ConflictDetector("two tasks receive")
+        self._sending, self._receiving = OneAtATime("sending"), OneAtATime("receiving")
 
     def fileno(self):
         return self._number
@@ -95,9 +110,8 @@ class MemoryStream(PromptStream):
             await self._until_writable()
 
     async def receive_some(self, max_bytes=None):
-        max_bytes = 1 << 18 if max_bytes is None else max_bytes.__index__() if isinstance(max_bytes, int) else None
-        if max_bytes is None or max_bytes < 1:
-            raise (TypeError if max_bytes is None else ValueError)("max_bytes")
+        if (max_bytes := RECEIVE_SIZE if max_bytes is None else operator.index(max_bytes)) < 1:
+            raise ValueError("max_bytes must be at least 1")
         with self._receiving:
             pipe = self.incoming
             pipe.wanted = max_bytes

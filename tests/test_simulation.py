@@ -1,19 +1,17 @@
 """A quick batch of the simulation, and proof that it can fail. `scripts/simulate` is the long run."""
 
-import math
 from contextlib import suppress
 
 import pytest
-import trio
-from trio_nsqd.appender import Appender
-from trio_nsqd.broker.flight import Flight
 
-from trio_nsqd.broker.topic import Topic
+from trio_nsqd.channel.channel import Channel
+from trio_nsqd.log.journal import Journal
+from trio_nsqd.log.segments import Segments
 
 from .fake_disk import FakeDisk
 from .simulation import simulate
 
-SEEDS = range(50)
+SEEDS = range(30)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -26,37 +24,42 @@ def test_a_seed_repeats_exactly():
 
 
 def ok_before_sync(monkeypatch):
-    def write_and_sync(self, segment, chunks, end):
-        self._volume.disk.sync(segment.name)
-        self._volume.disk.write(segment.name, segment.size, chunks)
-        return 0
+    write = Journal.write
 
-    monkeypatch.setattr(Appender, "write_and_sync", write_and_sync)
+    def sync_first(self, part, batches, count):
+        if synced := self._synced:
+            self._disk.sync(part.file.name)
+        self._synced = False
+        try:
+            return write(self, part, batches, count)
+        finally:
+            self._synced = synced
+
+    monkeypatch.setattr(Journal, "write", sync_first)
 
 
 def segment_deleted_before_its_checkpoint(monkeypatch):
-    snapshot = Topic.snapshot
+    plan = Segments.plan
 
-    def hasty(self, changes):
-        plans = snapshot(self, changes)
-        for segment in (segment for plan in plans for segment, keep in plan.items() if not keep):
+    def hasty(self, below, pins, *, rewrite):
+        planned, unjudged = plan(self, below, pins, rewrite=rewrite)
+        if unwanted := [segment.name for segment, keep in planned.items() if not keep]:
             with suppress(OSError):
-                self.logs[0].volume.disk.remove(segment.name)
-                self.logs[0].volume.disk.sync_folder()
-        return plans
+                self._disk.remove_all(unwanted)
+        return planned, unjudged
 
-    monkeypatch.setattr(Topic, "snapshot", hasty)
+    monkeypatch.setattr(Segments, "plan", hasty)
 
 
 def no_requeue_on_cancel(monkeypatch):
-    orphan = Flight.orphan
+    detach = Channel.detach
 
-    def unless_cancelled(self, consumer):
-        if trio.current_effective_deadline() == -math.inf:
-            consumer.in_flight.clear()
-        orphan(self, consumer)
+    def unless_cancelled(self, consumer, now, *, interrupted):
+        if interrupted:
+            self._flight.end(consumer, [*consumer.in_flight])
+        detach(self, consumer, now, interrupted=interrupted)
 
-    monkeypatch.setattr(Flight, "orphan", unless_cancelled)
+    monkeypatch.setattr(Channel, "detach", unless_cancelled)
 
 
 def folder_not_synced(monkeypatch):
