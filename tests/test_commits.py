@@ -60,30 +60,28 @@ async def test_publishers_that_keep_their_own_pace_are_seldom_held_up(steady, mo
         return statistics.mean(waits)
 
     as_it_is = await mean_wait()
-    monkeypatch.setattr(Gathering, "incomplete", lambda self, present: False)
+    monkeypatch.setattr(Gathering, "expect", lambda *_: None)
     assert as_it_is < 1.05 * await mean_wait()
 
 
 async def test_no_ok_follows_a_failed_publish(rig, monkeypatch):
     """Its client would take it for the answer to the one that failed."""
     producer, real_report = await rig.connect(), Health.report
-    stream = producer.wire.stream.send_stream
+    stream = producer.wire.stream
     assert await producer.say(wire.pub("t", b"first")) == ["OK"]
 
     def report(*arguments):
         rig.disk.fail()
-        stream.close_hook()  # which passes on what was sent, so the reader is woken just as the first one fails
+        stream.send_nowait(wire.pub("t", b"follows"))  # so the reader is woken just as the first one fails
         return real_report(*arguments)
 
     monkeypatch.setattr(Health, "report", report)
     rig.disk.fail("sync")
-    await producer.write(wire.pub("t", b"fails"))
-    stream.send_all_hook = None
-    assert [reply[:12] for reply in await producer.say(wire.pub("t", b"follows"))] == ["E_PUB_FAILED"]
+    assert [reply[:12] for reply in await producer.say(wire.pub("t", b"fails"))] == ["E_PUB_FAILED"]
 
 
 async def churn(rig, rounds):
-    """Each round fills a segment, and a consumer keeps up."""
+    """Each round fills a journal file, and a consumer keeps up."""
     consumer = await rig.consumer()
     for _ in range(rounds):
         await rig.publish(wire.numbered(100, 1000))
@@ -92,14 +90,14 @@ async def churn(rig, rounds):
 
 
 @pytest.mark.parametrize("ack", ["sync", "write"])
-async def test_a_busy_log_reuses_a_few_files_and_an_idle_one_keeps_none(idle_rig, ack):
+async def test_a_busy_journal_reuses_a_few_files_and_an_idle_one_keeps_none(idle_rig, ack):
     rig = await idle_rig.start(ack=ack, max_bytes_per_file=100_000)
     await rig.create("t")
     rig.disk.calls = []
     await churn(rig, 30)
-    assert rig.disk.calls.count("create") <= 4 and len(rig.disk.logs()) <= 4
+    assert rig.disk.calls.count("create") <= 4 and len(rig.disk.journals()) <= 4
     await trio.sleep(10)
-    assert rig.disk.logs() == []
+    assert rig.disk.journals() == rig.disk.logs() == []
 
 
 @pytest.mark.parametrize("how", ["restart", "kill", "cut_power"])
@@ -108,7 +106,7 @@ async def test_nothing_comes_back_from_a_files_earlier_use(idle_rig, how):
     await churn(rig, 6)
     await trio.sleep(0.5)
     await rig.publish([b"new"])
-    assert b"99.xxx" in rig.disk.files[rig.disk.logs()[-1]]
+    assert b"99.xxx" in rig.disk.files[rig.disk.journals()[-1]]
     await getattr(rig, how)()
     assert wire.bodies(await rig.drain()) == [b"new"]
     assert not any(rig.node.broker.dropped.values())
@@ -117,16 +115,15 @@ async def test_nothing_comes_back_from_a_files_earlier_use(idle_rig, how):
 async def test_a_file_whose_sync_failed_is_not_reused(idle_rig):
     rig = await idle_rig.start(ack="write", max_bytes_per_file=100_000, sync_timeout=1)
     await rig.create("t", "c")
-    for _ in range(2):
-        await rig.publish(wire.numbered(100, 1000))
-    failed = rig.disk.files[rig.disk.logs()[0]]
+    await rig.publish(wire.numbered(30, 1000))
+    failed = rig.disk.files[rig.disk.journals()[0]]
     rig.disk.fail("sync")
     await trio.sleep(1.1)
     rig.disk.fail()
     contents = bytes(failed)
     await rig.drain()
     await churn(rig, 6)
-    assert "rename" in rig.disk.calls and failed == contents
+    assert any(b"99.xxx" in rig.disk.files[name] for name in rig.disk.journals()) and failed == contents
 
 
 @pytest.mark.parametrize("ack", ["sync", "write"])

@@ -4,16 +4,20 @@ import errno
 
 import pytest
 import trio
-from trio_nsqd.storage import database, ids, reclaim
 
 from trio_nsqd.disk.folder import SUBFOLDER, open_folder
 from trio_nsqd.integrations.lookupd import Lookupds
+from trio_nsqd.log import ids, stragglers
+from trio_nsqd.log.records import HEADER_SIZE
 from trio_nsqd.log.recovery import recover
 from trio_nsqd.offline.check import Check
 from trio_nsqd.offline.repair import repair
 from trio_nsqd.options import StartupError
+from trio_nsqd.state import database
 
 from . import wire
+
+SPILLED = 4  # seconds, after which an idle node has moved a journal of some size to segments
 
 
 async def test_neither_ok_nor_delivery_comes_before_the_sync(rig):
@@ -111,6 +115,7 @@ async def test_finished_segments_go_only_after_their_checkpoint(idle_rig):
     await rig.create("t", "c")
     for _ in range(5):
         await rig.publish(wire.numbered(100, 1000))
+    await trio.sleep(SPILLED)
     rig.disk.fail("checkpoint")
     await rig.drain()
     await trio.sleep(10)
@@ -126,6 +131,7 @@ async def test_stragglers_do_not_pin_their_segments(idle_rig):
     consumer, stragglers = await rig.consumer(), []
     for number in range(6):
         await rig.publish(wire.numbered(100, 1000, 100 * number))
+        await trio.sleep(SPILLED)
         straggler, *rest = consumer.take()
         stragglers.append((straggler.id, straggler.body))
         await consumer.say(wire.req([straggler], 3_600_000) + wire.fin(rest))
@@ -138,11 +144,12 @@ async def test_stragglers_do_not_pin_their_segments(idle_rig):
 
 
 async def test_segments_that_are_full_of_held_messages_hide_no_stragglers_behind_them(idle_rig, monkeypatch):
-    monkeypatch.setattr(reclaim, "_MOST_STRAGGLERS", 20)
+    monkeypatch.setattr(stragglers, "MOST_STRAGGLERS", 20)
     rig = await idle_rig.start(max_bytes_per_file=100_000)
     consumer = await rig.consumer()
     for held in (100, 100, 100, 1, 100, 1):
         await rig.publish(wire.numbered(100, 1000))
+        await trio.sleep(SPILLED)
         messages = consumer.take()
         await consumer.say(wire.req(messages[:held], 3_600_000) + wire.fin(messages[held:]))
     await trio.sleep(90)
@@ -159,6 +166,7 @@ async def test_an_idle_daemon_writes_nothing(idle_rig):
         await rig.publish(wire.numbered(50, 100), defer=3_600_000)
         await trio.sleep(1.3)
     await trio.sleep(20)
+    assert rig.disk.journals() == []
     rig.disk.calls = []
     await trio.sleep(600)
     assert rig.disk.calls == []
@@ -186,34 +194,38 @@ async def test_repair_counts_only_the_bytes_that_are_there(idle_rig, tmp_path):
         repair(check)
         found = recover(folder)
         found.database.close()
-    assert found.topics[1].row.backlog[0].bytes == len(b"straggler" + b"waiting") + 20_000  # the last batch
+    assert found.topics[1].row.backlog[0].bytes == len(b"straggler" + b"waiting")
 
 
 async def test_deleting_a_topic_is_finished_by_recovery(rig):
     await rig.publish([b"old"])
+    await rig.restart()
+    assert len(rig.disk.logs()) == 1
     rig.disk.fail("remove")
     await rig.ok("POST /topic/delete?topic=t")
     await rig.publish([b"new"])
     await rig.cut_power()
-    assert len(rig.disk.logs()) == 1 and wire.bodies(await rig.drain()) == [b"new"]
+    assert rig.disk.logs() == [] and wire.bodies(await rig.drain()) == [b"new"]
 
 
-@pytest.mark.parametrize("call", ["write", "sync"])
+@pytest.mark.parametrize(("ack", "call"), [("sync", "write"), ("sync", "sync"), ("write", "write")])
 @pytest.mark.parametrize("how", ["restart", "kill", "cut_power"])
-async def test_a_failed_write_or_sync_gets_no_ok_and_no_second_try(rig, call, how):
+async def test_a_failed_write_or_sync_gets_no_ok_and_no_second_try(idle_rig, ack, call, how):
+    rig = await idle_rig.start(ack=ack, sync_every=1)
     producer = await rig.connect()
     assert await producer.say(wire.pub("t", b"before")) == ["OK"]
-    (failed,) = rig.disk.logs()
+    (failed,) = rig.disk.journals()
     rig.disk.fail(call)
     (error,) = await producer.say(wire.pub("t", b"refused") * 2)
     assert error.code == "E_PUB_FAILED" and producer.closed
     assert (await rig.http("GET /ping")).status == 500
 
     touched = set()
-    rig.disk.before = lambda call, name: touched.add(name)
+    rig.disk.before = lambda call, name: call == "remove" or touched.add(name)
     await trio.sleep(1.1)
     assert await rig.ok("GET /ping") == b"OK"
     await rig.publish([b"after"])
+    await trio.sleep(0.01)
     assert failed not in touched
     await getattr(rig, how)()
     assert wire.bodies(await rig.drain()) == [b"before", b"after"]
@@ -221,9 +233,12 @@ async def test_a_failed_write_or_sync_gets_no_ok_and_no_second_try(rig, call, ho
 
 async def test_a_read_error_is_retried_not_taken_for_loss(rig):
     await rig.publish([b"x"])
+    await rig.stop()
     rig.disk.fail("read")
+    await rig.start()
     consumer = await rig.consumer()
     await trio.sleep(5)
+    assert consumer.messages == []
     rig.disk.fail()
     await trio.sleep(1.1)
     assert wire.bodies(consumer.messages) == [b"x"]
@@ -258,12 +273,12 @@ async def test_the_ballast_is_given_up_for_a_checkpoint(rig):
 async def test_damage_is_loud_counted_and_kept(rig, caplog):
     await rig.create("t", "c")
     for number in range(5):
-        await rig.publish(wire.numbered(10, 100, 10 * number))
+        await rig.publish(wire.numbered(10, 1000, 10 * number))  # enough for a block of its own
     await rig.stop()
     file = rig.disk.files[rig.disk.logs()[0]]
     file[file.index(b"25.x")] ^= 1
     await rig.start()
-    assert wire.bodies(await rig.drain()) == wire.numbered(20, 100) + wire.numbered(20, 100, 30)
+    assert wire.bodies(await rig.drain()) == wire.numbered(20, 1000) + wire.numbered(20, 1000, 30)
     assert (await rig.channel())["dropped"] == {"damaged": 10} and await rig.counts() == {}
     assert "channel t:c lost 10 messages" in caplog.text
     await trio.sleep(10)
@@ -271,11 +286,17 @@ async def test_damage_is_loud_counted_and_kept(rig, caplog):
     assert b"20.x" in kept and b"29.x" in kept and b"30.x" not in kept
 
 
-def flip(at):
-    def harm(file):
-        file[file.index(b"10.x") + at] ^= 1
+def flip_a_body(file):
+    file[file.index(b"10.x")] ^= 1
 
-    return harm
+
+def flip_the_marker(file):
+    file[file.rindex(file[HEADER_SIZE : HEADER_SIZE + 4])] ^= 1
+
+
+def blot_the_head(file):
+    at = file.rindex(file[HEADER_SIZE : HEADER_SIZE + 4])
+    file[at : at + 30] = b"?" * 30
 
 
 def cut(file):
@@ -283,19 +304,28 @@ def cut(file):
 
 
 @pytest.mark.parametrize("ack", ["sync", "write"])
-@pytest.mark.parametrize(("harm", "count"), [(flip(0), 10), (flip(-118), 10), (flip(-98), 1), (cut, 10)])
-async def test_a_broken_record_past_the_checkpoint_is_loud_counted_and_kept(idle_rig, caplog, ack, harm, count):
-    """The flips hit a body, the marker, and the first position, without which the count cannot be trusted."""
+@pytest.mark.parametrize(
+    ("harm", "count", "whose"),
+    [
+        (flip_a_body, 10, "topic t"),
+        (flip_the_marker, 10, "topic t"),
+        (blot_the_head, 1, "the journal"),
+        (cut, 10, "topic t"),
+    ],
+)
+async def test_a_broken_record_past_the_checkpoint_is_loud_counted_and_kept(idle_rig, caplog, ack, harm, count, whose):
+    """Without its head, neither its count nor its topic can be known."""
     rig = await idle_rig.start(ack=ack)
     await rig.create("t", "c")
     for start in (0, 10):
         await rig.publish(wire.numbered(10, 100, start))
     image = rig.disk.after_kill()
-    harm(image.files[image.logs()[0]])
+    harm(image.files[image.journals()[0]])
     await rig.restart(image)
     assert wire.bodies(await rig.drain()) == wire.numbered(10, 100)
-    assert (await rig.topic())["dropped"] == {"torn": count} and await rig.counts() == {}
-    assert f"topic t: its last {count} messages cannot be read" in caplog.text
+    assert (await rig.topic())["dropped"] == ({"torn": count} if whose == "topic t" else {})
+    assert f'cause="torn"}} {count}'.encode() in await rig.ok("GET /metrics") and await rig.counts() == {}
+    assert f"{whose}: its last {count} messages cannot be read" in caplog.text
     (kept,) = (data for name, data in rig.disk.files.items() if name.endswith(".damaged"))
     assert b"11.x" in kept and b"8.x" not in kept.replace(b"18.x", b"")
     await rig.restart()
@@ -306,7 +336,7 @@ async def test_recovery_leaves_what_it_does_not_understand(rig):
     await rig.publish([b"x"])
     await rig.create("gone")
     await rig.ok("POST /topic/delete?topic=gone")
-    await trio.sleep(1)
+    await rig.restart()  # after which no journal mentions that topic, and the database forgets it
     await rig.create("stored")
     strangers = ["notes.txt", "2-0000000000000000-0-8000000000000000.log"]
     for name in strangers:
@@ -320,6 +350,7 @@ async def test_recovery_leaves_what_it_does_not_understand(rig):
 async def test_a_database_older_than_the_logs_refuses_to_start(rig):
     backup = rig.disk.after_kill()
     await rig.publish([b"x"])
+    await trio.sleep(1)
     backup.files |= rig.disk.after_kill().files
     with pytest.raises(StartupError, match="older than the logs"):
         await rig.restart(backup)

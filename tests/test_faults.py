@@ -57,6 +57,11 @@ def publishes(daemon):
 def test_a_full_disk_stops_publishes_until_consumers_drain(small_disk):
     daemon, accepted = small_disk, 0
     daemon.create("t", "c")
+    for _ in range(2):  # the second time, the journal has given its space back
+        while publishes(daemon):
+            accepted += 1
+        eventually(lambda: not any(Path(f"/proc/{daemon.pid}/root{daemon.data}", SUBFOLDER).glob("*.journal")))
+        time.sleep(0.1)
     while publishes(daemon):
         accepted += 1
     assert 110 < accepted < 135  # about 96 - 32 MB
@@ -83,14 +88,17 @@ def test_a_disk_that_another_program_filled(small_disk):
 @pytest.mark.parametrize("call", ["pwritev", "fdatasync"])
 def test_a_failed_write_or_sync_gets_no_ok(faulty, spawn, tmp_path, call):
     faulty.publish([b"before"])
+    (failed,) = (faulty.data / SUBFOLDER).glob("*.journal")
     (tmp_path / call).touch()
     assert Client(faulty.tcp).ask(wire.pub("t", b"refused")).code == "E_PUB_FAILED"
-    assert request(faulty.http, "GET /ping") == (500, b"NOK - cannot write topic t: Input/output error")
+    assert request(faulty.http, "GET /ping") == (500, b"NOK - cannot write the journal: Input/output error")
     (tmp_path / call).unlink()
     eventually(lambda: request(faulty.http, "GET /ping")[0] == 200)
     faulty.publish([b"after"])
     faulty.kill()
-    assert len(list((faulty.data / SUBFOLDER).glob("*.log"))) == 2
+    assert [
+        path == failed for path in (faulty.data / SUBFOLDER).glob("*.journal") if b"after" in path.read_bytes()
+    ] == [False]
     assert wire.bodies(spawn().drain()) == [b"before", b"after"]
 
 
@@ -99,6 +107,7 @@ def test_steps_of_the_wall_clock(faulty, tmp_path):
     for step in (86400, -86400):
         started = time.monotonic()
         faulty.ok("POST /pub?topic=t&defer=300", b"deferred")
+        faulty.channel()  # by now its timer runs
         (tmp_path / "next").write_text(str(step))
         (tmp_path / "next").rename(tmp_path / "clock")
         faulty.publish([b"now"])
@@ -163,7 +172,7 @@ def test_input_past_a_limit_gets_a_quick_refusal(spawn):
 
 @pytest.fixture
 def stored(spawn):
-    """The folder of a stopped daemon, with 500 messages in channel c, 10 to a record and 100 to a segment."""
+    """The folder of a stopped daemon, with 500 messages in channel c, 10 to a block and 80 or 90 to a segment."""
     daemon = spawn("--max-bytes-per-file=13000")
     daemon.create("t", "c")
     for start in range(0, 500, 10):
@@ -178,17 +187,17 @@ def check(folder, *flags):
 
 
 def snapshot(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if "journal" not in path.name}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "state.db-journal"}
 
 
 def test_only_damaged_records_are_lost(stored, spawn):
     assert check(stored) == (0, "500 intact messages, finished or not; 0 problems\n")
-    first, second, third, _, last = sorted(stored.glob("*.log"))
+    first, second, third, fourth, *_, last = sorted(stored.glob("*.log"))
     first.write_bytes(bytes(200) + first.read_bytes()[200:].replace(b"55.xx", b"55.yx"))
-    os.truncate(second, second.read_bytes().index(b"185.x"))
+    os.truncate(second, second.read_bytes().index(b"155.x"))
     third.unlink()
     os.truncate(last, last.read_bytes().index(b"495.x"))
-    lost = {*range(10), *range(50, 60), *range(180, 300), *range(490, 500)}
+    lost = {*range(10), *range(50, 60), *range(150, int(fourth.name.split("-")[1], 16)), *range(490, 500)}
 
     status, report = check(stored)
     assert status == 1 and f"t:c has lost {len(lost)} unfinished" in report
@@ -209,7 +218,8 @@ def test_damage_to_a_record_that_no_checkpoint_knew(spawn):
     daemon.kill()
     (folder / "state.db").write_bytes(checkpoint)  # as if the kill had come before the next
     (folder / "state.db-journal").unlink()
-    (log,) = folder.glob("*.log")
+    next(folder.glob("checkpoint-*")).unlink()
+    (log,) = folder.glob("*.journal")
     log.write_bytes(log.read_bytes().replace(b"harmed", b"HARMED"))
 
     daemon = spawn()
@@ -283,11 +293,11 @@ def test_after_a_kill_the_state_is_in_the_database_alone(spawn):
 
 def test_a_newer_format_is_refused_untouched(stored):
     with contextlib.closing(sqlite3.connect(stored / "state.db")) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     before = snapshot(stored)
     for command in (ANY_PORT, ["check", "--repair"], ["export", stored.parent / "out"]):
         status, _, error = run(*command, f"--data-path={stored.parent}")
-        assert status == 1 and "data format 2" in error and snapshot(stored) == before
+        assert status == 1 and "data format 3" in error and snapshot(stored) == before
 
 
 def test_size_flags_lowered_over_a_backlog(stored, spawn):

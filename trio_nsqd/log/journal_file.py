@@ -75,7 +75,9 @@ class JournalFile(RecordFile):
             head = bytes(disk.read(self.name, at, PREFIX.size + _COUNT_SIZE)).ljust(PREFIX.size + _COUNT_SIZE, b"\0")
             (marker, _, length), count = PREFIX.unpack_from(head), int.from_bytes(head[PREFIX.size :], "little")
             try:
-                batches = _decode(disk.read(self.name, at, min(length, limit - at))[len(head) :])
+                # The padding lets a record that was cut within its last frames still say whose they were.
+                body = bytes(disk.read(self.name, at, min(length, limit - at)))[len(head) :]
+                batches = _decode(body.ljust(min(length, limit - at + LONGEST_WINDOW) - len(head), b"\0"))
             except (msgspec.MsgspecError, UnicodeError):
                 if marker != self.marker or not 0 < count < length:
                     return Unreadable(self, start, limit, lost + Counter([None]))
