@@ -139,3 +139,9 @@ async def test_a_bug_in_a_handler_ends_that_connection_alone(rig, monkeypatch):
     monkeypatch.setattr(Session, "_run_other", None)
     await unlucky.say(b"NOP\n")
     assert unlucky.closed and wire.bodies(other.messages) == [b"x"]
+
+
+@pytest.mark.parametrize("verb", ["FIN", "REQ", "TOUCH"])
+async def test_an_answer_before_sub_is_out_of_turn_however_it_is_written(rig, verb):
+    assert await (await rig.connect()).say(f"{verb}\n".encode()) == [f"E_INVALID cannot {verb} in current state"]
+    assert await (await rig.consumer()).say(f"{verb}\n".encode()) == [f"E_INVALID {verb} insufficient number of params"]

@@ -48,7 +48,7 @@ class Budget:
 
     def _admits(self, claim: "Claim") -> bool:
         """The oldest command may always be finished, or many that had each begun would wait for one another."""
-        return not self.exhausted or (self._staged < LIMIT and claim is next(iter(self._holders), None))
+        return not self.exhausted or (self._staged < LIMIT // 2 and claim is next(iter(self._holders), None))
 
     async def _wait(self, claim: "Claim") -> None:
         self._waiters[claim] = wakeup = Wakeup()
@@ -66,7 +66,7 @@ class Budget:
             await self._pressure.wait()
             while self._waiters:
                 await trio.sleep(_LOOK_EVERY)
-                if self._waiters and self._staged < LIMIT:  # else it is the disk that all are waiting for
+                if self._waiters and self._staged < LIMIT // 2:  # else it is the disk that all are waiting for
                     for claim in [*self._holders]:
                         if claim not in self._waiters:
                             claim._look()

@@ -108,6 +108,7 @@ class _Connection:
         )
 
     def _expect(self, request: Request, response: Response) -> None:
+        request.body = b""  # a publish is the committer's to keep now
         self._unanswered.append((request, response))
         if response.commit:
             response.commit.watchers[self._watcher] = None

@@ -1,7 +1,6 @@
 """Group commit: all that was staged in a turn, or while the last write ran, goes out in one write and one sync."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator
 
 import msgspec
 import trio
@@ -19,7 +18,8 @@ from trio_nsqd.protocol.frames import Bytes
 from trio_nsqd.wakeup import Wakeup
 
 MESSAGE_WEIGHT = 100  # what a message costs beyond its body, in memory or on disk, as so many bytes
-_HEAVY = 4 << 20  # to frame and write more than this would stall the event loop
+_HEAVY = 4 << 20  # to frame and write more than this at once would stall the event loop
+_BATCHES_AT_ONCE = 128
 
 Committed = Callable[[int, int, int], None]  # hears of positions and their bytes, once their OK is due and no sooner
 
@@ -56,7 +56,7 @@ class _Staged(msgspec.Struct, gc=False):
     bodies: list[Bytes]
     size: int
     delays: list[int]  # in ms, for each body of the deferred lane
-    batches: Sequence[Batch] = ()
+    batches: list[Batch] = []
 
 
 class Committer:
@@ -120,7 +120,8 @@ class Committer:
     def _commit_now(self) -> None:
         commit, now = self._take()
         try:
-            self._encode(now)
+            for _ in self._encode(now):
+                pass
             self._sink.write()
         except OSError as error:
             return self._fail(commit, error)
@@ -141,13 +142,11 @@ class Committer:
                 await self._sink.get_ready()
         except OSError as error:
             return self._fail_staged(self._health.report("write the journal", error))
-        charged, heavy = self._charged, self._weight > _HEAVY
+        charged = self._charged
         commit, now = self._take()
         try:
-            if heavy:
-                await self._disk.run(partial(self._encode, now))
-            else:
-                self._encode(now)
+            for _ in self._encode(now):
+                await trio.lowlevel.checkpoint()
             await self._disk.run(self._sink.write)
         except OSError as error:
             self._fail(commit, error)
@@ -158,14 +157,19 @@ class Committer:
             self._succeed(commit, now)
         self._budget.stage(-charged)
 
-    def _encode(self, now: Instant) -> None:
+    def _encode(self, now: Instant) -> Iterator[None]:
+        """It yields wherever other tasks may have a turn."""
         timestamp, count = now.wall_ns, 0
         batches: list[Batch] = []
         for log, staged in self._writing.items():
             dues = staged.delays and [*map((-(-timestamp // 1_000_000)).__add__, staged.delays)]
-            staged.batches = log.prepare(staged.bodies, staged.size, dues, timestamp)
-            batches += staged.batches
+            for batch in log.prepare(staged.bodies, staged.size, dues, timestamp):
+                staged.batches.append(batch)
+                batches.append(batch)
+                if not len(batches) % _BATCHES_AT_ONCE:
+                    yield
             count += len(staged.bodies)
+            staged.bodies.clear()  # the frames have them now
         self._sink.encode(batches, count)
 
     def _succeed(self, commit: Commit, now: Instant) -> None:

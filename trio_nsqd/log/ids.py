@@ -2,7 +2,6 @@
 
 import errno
 import secrets
-import threading
 
 SEQUENCE_BITS = 52
 SEQUENCE = (1 << SEQUENCE_BITS) - 1
@@ -32,7 +31,6 @@ class Ids:
     def __init__(self, node_id: int, start: int) -> None:
         self._node = node_id << SEQUENCE_BITS
         self._next = self._reserved = start
-        self._lock = threading.Lock()  # a large commit is framed on a thread
 
     @property
     def low(self) -> bool:
@@ -41,19 +39,17 @@ class Ids:
 
     def propose(self, *, last: bool) -> int:
         """The reservation for a checkpoint to store. The `last` one gives back what was not used."""
-        with self._lock:
-            wanted = self._next if last else min(self._next + _AHEAD, SEQUENCE)
-            self._reserved = min(self._reserved, wanted)
-            return wanted
+        wanted = self._next if last else min(self._next + _AHEAD, SEQUENCE)
+        self._reserved = min(self._reserved, wanted)
+        return wanted
 
     def confirm(self, reserved: int) -> None:
         self._reserved = reserved
 
     def block(self, least: int) -> range:
         """IDs for one log alone, so that its messages' IDs are consecutive whatever other topics do."""
-        with self._lock:
-            start, size = self._next, max(least, _BLOCK)
-            if start + size > self._reserved:
-                raise OSError(errno.EIO, "no message IDs are reserved, because checkpoints are failing")
-            self._next += size
+        start, size = self._next, max(least, _BLOCK)
+        if start + size > self._reserved:
+            raise OSError(errno.EIO, "no message IDs are reserved, because checkpoints are failing")
+        self._next += size
         return range(self._node | start, (self._node | start) + size)

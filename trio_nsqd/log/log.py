@@ -1,5 +1,7 @@
 """One lane of one topic: an append-only sequence of messages, read by position."""
 
+from collections.abc import Iterable, Iterator
+
 import trio
 
 from trio_nsqd.log.batch import Batch
@@ -57,21 +59,21 @@ class Log:
         self._next_id += count
         return self._next_id - count
 
-    def prepare(self, bodies: list[Bytes], size: int, dues: list[int], timestamp: int) -> list[Batch]:
+    def prepare(self, bodies: list[Bytes], size: int, dues: list[int], timestamp: int) -> Iterable[Batch]:
         """Those messages as the batches that would come next. Raises OSError."""
         first_id = self.take_ids(count := len(bodies))
         if count == 1 or size + HEAD_SIZE * count <= 2 * self._block_size:
             data, sizes = frames.messages(bodies, first_id, timestamp)
-            return [Batch(self.topic, self.name, self.end, first_id, self.bytes, timestamp, sizes, dues, data)]
-        at, before, batches = 0, self.bytes, []
+            return (Batch(self.topic, self.name, self.end, first_id, self.bytes, timestamp, sizes, dues, data),)
+        return self._split(bodies, size, dues, first_id, timestamp)
+
+    def _split(self, bodies: list[Bytes], size: int, dues: list[int], first_id: int, stamp: int) -> Iterator[Batch]:
+        at, before = 0, self.bytes
         for part in _blocks(bodies, size, self._block_size):
-            data, sizes = frames.messages(part, first_id + at, timestamp)
+            data, sizes = frames.messages(part, first_id + at, stamp)
             due = dues[at : at + len(part)]
-            batches.append(
-                Batch(self.topic, self.name, self.end + at, first_id + at, before, timestamp, sizes, due, data)
-            )
+            yield Batch(self.topic, self.name, self.end + at, first_id + at, before, stamp, sizes, due, data)
             at, before = at + len(part), before + len(data) - HEAD_SIZE * len(part)
-        return batches
 
     def append(self, batch: Batch) -> None:
         self._tail.append(batch)
@@ -145,13 +147,11 @@ class Log:
         await self._segments.erase()
 
 
-def _blocks(bodies: list[Bytes], size: int, block_size: int) -> list[list[Bytes]]:
+def _blocks(bodies: list[Bytes], size: int, block_size: int) -> Iterator[list[Bytes]]:
     """Split by count, as if all were of one size, and again where that was far off. No work is done for each body."""
     step = max(len(bodies) * block_size // (size + HEAD_SIZE * len(bodies)), 1)
-    parts = []
     for at in range(0, len(bodies), step):
         part = bodies[at : at + step]
         part_size = sum(map(len, part))
         too_large = len(part) > 1 and part_size + HEAD_SIZE * len(part) > 2 * block_size
-        parts += _blocks(part, part_size, block_size) if too_large else [part]
-    return parts
+        yield from _blocks(part, part_size, block_size) if too_large else [part]

@@ -26,7 +26,7 @@ class Sink:
         pass
 
     def encode(self, batches: list[Batch], count: int) -> None:
-        """It may run on a thread."""
+        pass
 
     def write(self) -> None:
         """It may run on a thread. Raises OSError."""

@@ -9,6 +9,14 @@ class ClientError(Exception):
         self.code = code
 
 
+class BadAnswer(ClientError):
+    """A FIN, REQ or TOUCH that makes no sense. Before SUB, that is the lesser mistake."""
+
+    def __init__(self, verb: str, text: str) -> None:
+        super().__init__("E_INVALID", text)
+        self.verb = verb
+
+
 def shown(text: bytes) -> str:
     """A client's bytes, made short and safe enough to quote back."""
     return ascii(text[:80].decode("latin-1"))[1:-1]

@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 from trio_nsqd.protocol import names
 from trio_nsqd.protocol.bodies import Limits, MultiBody, check_size, read_size
 from trio_nsqd.protocol.commands import Answer, Command, Publish
-from trio_nsqd.protocol.errors import ClientError, shown
+from trio_nsqd.protocol.errors import BadAnswer, ClientError, shown
 from trio_nsqd.protocol.frames import MAGIC, WORTH_A_VIEW, Bytes
 
 MAX_LINE = 16 << 10
@@ -60,9 +60,9 @@ _recall_publish_line = lru_cache(maxsize=4096)(_parse_publish_line)
 
 def _parse_answer(verb: str, params: list[bytes]) -> Answer:
     if len(params) < (2 if verb == "REQ" else 1):
-        raise ClientError("E_INVALID", f"{verb} insufficient number of params")
+        raise BadAnswer(verb, f"{verb} insufficient number of params")
     if len(params[0]) != 16:
-        raise ClientError("E_INVALID", "invalid message ID")
+        raise BadAnswer(verb, "invalid message ID")
     delay = parse_number(verb, "timeout", params[1]) / 1000 if verb == "REQ" else 0.0
     if _OUR_ID(params[0]):
         return Answer(verb, (int(params[0], 16),), delay)

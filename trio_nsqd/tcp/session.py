@@ -22,7 +22,7 @@ from trio_nsqd.node import Node
 from trio_nsqd.protocol import frames, names
 from trio_nsqd.protocol.bodies import Limits
 from trio_nsqd.protocol.commands import Answer, Command, Publish
-from trio_nsqd.protocol.errors import ClientError
+from trio_nsqd.protocol.errors import BadAnswer, ClientError
 from trio_nsqd.protocol.identify import parse_identify
 from trio_nsqd.protocol.parser import Parser, parse_name
 from trio_nsqd.tcp.acks import Acks, publish_failed
@@ -35,6 +35,10 @@ from trio_nsqd.tcp.subscription import Subscription
 _MOST_UNANSWERED = 4 << 20  # of one connection's publishes
 _COMMANDS_AT_ONCE = 500
 _LAST_READS = 8
+
+
+def _out_of_turn(verb: str) -> ClientError:
+    return ClientError("E_INVALID", f"cannot {verb} in current state")
 
 
 class Tasks(Protocol):
@@ -95,10 +99,13 @@ class Session:
     def _run_all(self, data: bytes) -> Wait | None:
         parser, count = self._parser, 0
         begins = parser.feed(data)
-        while command := parser.next():
-            count += 1
-            if (wait := self._run(command)) or count == _COMMANDS_AT_ONCE:
-                return wait or trio.lowlevel.checkpoint
+        try:
+            while command := parser.next():
+                count += 1
+                if (wait := self._run(command)) or count == _COMMANDS_AT_ONCE:
+                    return wait or trio.lowlevel.checkpoint
+        except BadAnswer as error:
+            raise error if self._subscription else _out_of_turn(error.verb) from None
         if count or begins:  # a command that trickles in has one deadline, from its first byte
             self.heard = self._clock.now.seconds
         if not count or self._claim.size or len(data) > SMALL:
@@ -133,7 +140,7 @@ class Session:
         if not isinstance(command, Answer):
             return trio.sleep_forever if self.failure else self._run_other(command)
         if not self._subscription:
-            raise ClientError("E_INVALID", f"cannot {command.verb} in current state")
+            raise _out_of_turn(command.verb)
         if errors := self._subscription.answer(command):
             self._reply(errors)
             return self._pump.flush if self._pump.congested else None
@@ -149,7 +156,7 @@ class Session:
         elif verb in _OPENERS and not subscription:
             return partial(_OPENERS[verb], self, command)
         elif verb in ("RDY", "CLS", *_OPENERS):
-            raise ClientError("E_INVALID", f"cannot {verb} in current state")
+            raise _out_of_turn(verb)
         elif verb != "NOP":
             raise ClientError("E_INVALID", f"invalid command {verb}")
         return None
