@@ -109,7 +109,9 @@ class Dealer:
         room, stale, arrived = MOST_UNSENT, 0, True
         # The ready queue is only nearly in order of time, so expiry may not have reached every stale entry.
         oldest = lowest_at(now.ms - ttl_ms)
-        for entry in islice(self._held.ready(), most):
+        held = self._held
+        by_page = held.ready_count > most > 1 and held.ready_is_scattered()
+        for entry in islice(held.ready_by_page() if by_page else held.ready(), most):
             if ttl_ms and entry < oldest:
                 taken.append(entry)
                 stale += 1
@@ -125,7 +127,7 @@ class Dealer:
             room -= size_of(entry) + HEAD_SIZE
             if room <= 0 or len(groups) == _MOST_RUNS:
                 break
-        self._held.take_ready(taken)
+        (held.remove if by_page else held.take_ready)(taken)
         self._effort -= len(taken) >> 4
         self._waiting.drop("ttl", stale)
         for (found, attempts), positions in groups.items():

@@ -12,6 +12,7 @@ from trio_nsqd.model.entries import (
     DEAD,
     DEFERRED,
     READY,
+    attempts_of,
     lowest_at,
     made_ready,
     position_of,
@@ -150,6 +151,25 @@ class Held:
         """The ready entries, in the order in which they will be delivered."""
         exact = len(self._ready) + len(self._unfiled) == self.ready_count
         return chain(self._ready if exact else filter(self._is_living, self._ready), self._unfiled)
+
+    def ready_is_scattered(self) -> bool:
+        """Whether the next two are retries from different pages, as they are after delays with jitter."""
+        first_two = [*islice(self.ready(), 2)]
+        return all(map(attempts_of, first_two)) and len({position_of(entry) // PAGE_SIZE for entry in first_two}) == 2
+
+    def ready_by_page(self) -> Iterator[int]:
+        """Like `ready`, but each retry brings on the others in its page, so that they share reads. `remove` them."""
+        self._file_all()
+        seen = set()
+        for entry in self.ready():
+            if not attempts_of(entry):
+                yield entry
+            elif (number := position_of(entry) // PAGE_SIZE) not in seen:
+                seen.add(number)
+                yield entry
+                page = self._living.get(number, {})
+                others = (page[place] for place in sorted(page))
+                yield from (e for e in others if state_of(e) == READY and e is not entry and attempts_of(e))
 
     def take_ready(self, entries: list[int]) -> None:
         """Remove the first entries that `ready` gave."""
