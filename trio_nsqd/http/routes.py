@@ -6,7 +6,7 @@ from urllib.parse import quote, urlencode
 
 import attrs
 
-from trio_nsqd.http import admin, config, guard, params, publish, status
+from trio_nsqd.http import admin, assets, config, guard, params, publish, status
 from trio_nsqd.http.guard import Access
 from trio_nsqd.http.messages import HttpError, Request, Response, json_response
 from trio_nsqd.logs import logger
@@ -64,7 +64,7 @@ ROUTES: dict[tuple[str, str], Route] = {
     ("POST", "/channel/dead/empty"): Route(CHANGE, admin.empty_dead, (*CHANNEL, "id")),
     ("GET", config.PREFIX): Route(OPEN, config.get_option),
     ("PUT", config.PREFIX): Route(CHANGE, config.put_option, (), takes_body=True),
-    **{("GET", path): Route(OPEN, status.dashboard) for path in status.DASHBOARD},
+    **{("GET", path): Route(OPEN, assets.serve) for path in assets.FILES},
 }
 
 

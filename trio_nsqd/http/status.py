@@ -1,8 +1,6 @@
 """Requests that only look."""
 
 import re
-from functools import cache
-from importlib.resources import files
 
 from trio_nsqd import values
 from trio_nsqd.broker import peek
@@ -12,19 +10,7 @@ from trio_nsqd.integrations import prometheus
 from trio_nsqd.node import Node
 from trio_nsqd.version import NSQ_VERSION, VERSION
 
-DASHBOARD = {
-    "/": ("index.html", "text/html; charset=utf-8"),
-    "/dashboard.css": ("dashboard.css", "text/css; charset=utf-8"),
-    "/dashboard.js": ("dashboard.js", "text/javascript; charset=utf-8"),
-    "/icon.svg": ("icon.svg", "image/svg+xml"),
-}
 _BYTES_FOR_EACH = 1000  # topic, channel or client, in /stats or /metrics
-_PAGE_HEADERS = (
-    "Content-Security-Policy: default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'\r\n"
-    "Cache-Control: no-cache\r\n"
-)
 
 
 async def ping(node: Node, _: Request) -> Response:
@@ -112,13 +98,3 @@ async def peek_channel(node: Node, request: Request) -> Response:
     topic, channel = params.topic_and_channel(node, request)
     state = params.optional(request, "state", values.choice(*peek.STATES)) or "ready"
     return _page_response(await peek.peek_channel(topic, channel, state, *_page_wanted(request), node.clock.read()))
-
-
-@cache
-def _asset(name: str) -> bytes:
-    return (files("trio_nsqd.http") / "dashboard" / name).read_bytes()
-
-
-async def dashboard(_: Node, request: Request) -> Response:
-    name, content_type = DASHBOARD[request.path]
-    return Response(_asset(name), content_type, headers=_PAGE_HEADERS)
