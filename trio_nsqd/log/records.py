@@ -43,7 +43,9 @@ class RecordFile:
 
     def read_header(self, disk: Disk) -> tuple[int, str] | None:
         """The format and the topic's name, unless the header is damaged."""
-        magic, version, name = _HEADER.unpack(bytes(disk.read(self.name, 0, HEADER_SIZE)).ljust(HEADER_SIZE))
+        if len(data := disk.read(self.name, 0, HEADER_SIZE)) < HEADER_SIZE:
+            return None
+        magic, version, name = _HEADER.unpack(data)
         return (version, name.rstrip(b"\0").decode("latin-1")) if magic == _MAGIC else None
 
     def head(self, offset: int, fields: bytes, body: Bytes) -> bytes:
