@@ -12,6 +12,7 @@ import trio
 
 from trio_nsqd import values
 from trio_nsqd.broker.broker import open_broker
+from trio_nsqd.broker.fuse import Fuse
 from trio_nsqd.disk.disk import Disk
 from trio_nsqd.disk.folder import open_folder, pool_size
 from trio_nsqd.http.server import serve_http
@@ -89,6 +90,13 @@ def ungrouped() -> Iterator[None]:
     raise error
 
 
+async def _run_inlet(inlet: Inlet, fuse: Fuse) -> None:
+    try:
+        await inlet.run()
+    except Exception as error:  # it takes the broker's turns
+        fuse.blow(error)
+
+
 @asynccontextmanager
 async def _serving(
     store: Store, options: Options, ports: dict[str, int], wall_ns: Callable[[], int], selector: Selector | None
@@ -98,7 +106,7 @@ async def _serving(
     try:
         async with open_broker(store, options, wall_ns) as broker, trio.open_nursery() as nursery:
             inlet = Poller(broker.turn, broker.budget, selector) if selector else Inlet(broker.turn, broker.budget)
-            nursery.start_soon(inlet.run)
+            nursery.start_soon(_run_inlet, inlet, broker.fuse)
             yield Node(nursery, broker, web, inlet, ports), nursery
             nursery.cancel_scope.cancel()
     finally:

@@ -87,8 +87,8 @@ class Scanner:
         while heap and heap[0][0] <= moment and heap[0][1] < newest and trio.current_time() < stop_at:
             when, _, alarm = heappop(heap)
             if when == alarm.when:
-                alarm.cancel()
                 try:
+                    alarm.cancel()
                     alarm._ring(moment)
                 except Exception as error:  # a channel may be half changed, and nothing may resume on that
                     return self._fuse.blow(error)

@@ -45,6 +45,9 @@ async def spill(files: Files, cuts: dict[Log, int], keeper: Keeper | None = None
                 written[log] = await log.write_tail(cuts[log])
             except OSError as error:
                 failed[log] = files.health.report(f"write topic {log.name}", error)
+            except Exception:
+                files.nursery.cancel_scope.cancel()  # or a checkpoint could begin while the other writers finish
+                raise
 
     async with trio.open_nursery() as nursery:
         logs = iter(cuts)
@@ -92,22 +95,21 @@ class Spiller:
 
     async def run(self) -> None:
         journal = self._journal
-        async with trio.open_nursery() as nursery:
-            spilling = trio.Event()
-            spilling.set()
-            while True:
-                now = trio.current_time()
-                if now >= self._close_at() and not journal.writing:
-                    journal.close()
-                if spilling.is_set() and now >= self._spill_at():
-                    spilling = trio.Event()
-                    nursery.start_soon(self._take_round, spilling)
-                if journal.wants_next:
-                    with suppress(OSError):  # the commit that needs it will say why
-                        await journal.make_next()
-                again = min(self._close_at(), self._spill_at() if spilling.is_set() else math.inf)
-                with trio.move_on_at(again if again > now else now + _RETRY):
-                    await journal.news.wait()
+        spilling = trio.Event()
+        spilling.set()
+        while True:
+            now = trio.current_time()
+            if now >= self._close_at() and not journal.writing:
+                journal.close()
+            if spilling.is_set() and now >= self._spill_at():
+                spilling = trio.Event()
+                self._files.nursery.start_soon(self._take_round, spilling)
+            if journal.wants_next:
+                with suppress(OSError):  # the commit that needs it will say why
+                    await journal.make_next()
+            again = min(self._close_at(), self._spill_at() if spilling.is_set() else math.inf)
+            with trio.move_on_at(again if again > now else now + _RETRY):
+                await journal.news.wait()
 
     def _close_at(self) -> float:
         """So that an idle node, or a full disk, has the space back."""
