@@ -161,6 +161,7 @@ async def test_peek_shows_each_state_and_changes_nothing(rig):
         {
             "id": flying.id.decode(),
             "timestamp": flying.timestamp,
+            "state": "in_flight",
             "attempts": 1,
             "body_base64": "Zmx5aW5n",
             "due": pytest.approx(flying.timestamp + 60e9, abs=1e7),

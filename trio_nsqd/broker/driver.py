@@ -1,6 +1,6 @@
 """The one place that drives a channel: it makes the call, notes the change, sets the alarm and fills mailboxes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -22,6 +22,7 @@ from trio_nsqd.model.lanes import Lanes
 from trio_nsqd.model.rows import Changes, SavedChannel
 from trio_nsqd.model.run import Gap
 from trio_nsqd.model.settings import ChannelSettings, Overrides, TopicSettings, resolve
+from trio_nsqd.model.standing import Survey
 from trio_nsqd.model.statistics import ChannelStatistics, ClientStatistics
 from trio_nsqd.protocol import names
 
@@ -78,7 +79,8 @@ class ChannelDriver:
         )
         # These change nothing.
         self.would_gain_by_waiting, self.is_behind = channel.would_gain_by_waiting, channel.is_behind
-        self.backlog_start, self.count_from, self.look = channel.backlog_start, channel.count_from, channel.look
+        self.backlog_start, self.count_from = channel.backlog_start, channel.count_from
+        self.first_from = channel.first_from
         self.pins, self.held_between, self.held_by_anyone = channel.pins, channel.held_between, channel.held_by_anyone
         self.check_invariants = channel.check_invariants
         channel.oldest_age(self._clock.now)  # so that the first statistics need not wait for the disk
@@ -233,6 +235,13 @@ class ChannelDriver:
     def empty(self) -> None:
         self._channel.empty()
         self.changed()
+
+    def survey(self, start: int, end: int, dues: Sequence[int]) -> Survey:
+        return self._channel.survey(start, end, dues, self._clock.read())
+
+    def remove(self, sizes: Mapping[int, int], cause: str) -> int:
+        self.changed()
+        return self._channel.remove(sizes, cause, self._clock.read())
 
     def revive(self, start: int, end: int) -> tuple[int, int]:
         self.changed()

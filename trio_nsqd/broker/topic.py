@@ -1,7 +1,7 @@
 """A topic: two logs that publishers append to, and the channels that read them."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from heapq import merge
 
@@ -28,6 +28,8 @@ from trio_nsqd.model.lanes import LANE_LENGTH, Lanes
 from trio_nsqd.model.rows import Changes, Reserved, SavedChannel, TopicRow
 from trio_nsqd.model.run import Gap
 from trio_nsqd.model.settings import Overrides, TopicSettings, resolve
+from trio_nsqd.model.spans import Span
+from trio_nsqd.model.standing import Survey
 from trio_nsqd.model.statistics import TopicStatistics
 from trio_nsqd.protocol import names
 from trio_nsqd.protocol.frames import Bytes
@@ -62,7 +64,7 @@ class Topic:
         self._options, self._clock, self._checkpoints = services.options, services.clock, services.checkpoints
         self._reader = Reader(self.logs, self._on_arrival)
         self._waiting = Waiting(self._reader, self._on_drop, row.backlog)
-        self._backlogs = self._waiting.backlogs
+        self._backlogs, self.first_from = self._waiting.backlogs, self._waiting.first_from
         self._retention = Retention(saved, self._clock.read())
         self.kept_between = self._retention.kept_between
         self._kept_pages = {*saved.kept}
@@ -126,6 +128,13 @@ class Topic:
     def withheld(self, lane: int) -> Backlog:
         """What it has not handed off. It is not the caller's to change."""
         return self._backlogs[lane]
+
+    def survey(self, start: int, end: int, dues: Sequence[int]) -> Survey:
+        return self._waiting.survey(start, end, dues, self._clock.read())
+
+    def foreign_to(self, channel: str) -> list[Span]:
+        """The positions that a seek must not give to that channel."""
+        return [(part.start, part.end) for part in self.reserved if part.owner != channel]
 
     def _reconsider(self) -> None:
         """Start or stop handing off, after any change to what decides that."""

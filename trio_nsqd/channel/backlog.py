@@ -1,7 +1,9 @@
 """The positions in one lane that a topic or channel has yet to pass on."""
 
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
 
 from trio_nsqd.model import spans
 from trio_nsqd.model.spans import Span
@@ -55,8 +57,30 @@ class Backlog:
     def count_below(self, position: int) -> int:
         return spans.count(spans.clip(self.spans, 0, position))
 
-    def positions(self, low: int) -> Iterator[int]:
-        return (position for start, end in self.spans for position in range(max(start, low), end))
+    def _index_from(self, position: int) -> int:
+        return bisect_right(self.spans, position, key=itemgetter(1))
+
+    def between(self, low: int, high: int) -> Iterator[Span]:
+        for index in range(self._index_from(low), len(self.spans)):
+            start, end = self.spans[index]
+            if start >= high:
+                return
+            yield max(start, low), min(end, high)
+
+    def remove(self, sizes: Mapping[int, int]) -> int:
+        """Remove those it has of some nearby positions, given with their sizes. Returns how many."""
+        low, high = min(sizes), max(sizes) + 1
+        present = [*self.between(low, high)]
+        if not (gone := [at for start, end in present for at in range(start, end) if at in sizes]):
+            return 0
+        self.spans.rotate(-(index := self._index_from(low)))
+        touched = [self.spans.popleft() for _ in present]
+        holes = present if len(gone) == spans.count(present) else spans.of_positions(gone)
+        self.spans.extendleft(reversed(spans.subtract(touched, holes)))
+        self.spans.rotate(index)
+        self.count -= len(gone)
+        self.bytes = max(self.bytes - sum(map(sizes.__getitem__, gone)), 0) if self.count else 0
+        return len(gone)
 
     def check_invariants(self) -> None:
         assert list(self.spans) == spans.merge(self.spans), "spans overlap, touch or are out of order"

@@ -18,16 +18,16 @@ A message is in exactly one state, until it is finished or dropped.
     finished    Nowhere, but the log may      ready       `replay`
                 retain it
 
+`remove` drops a message in any state.
+
 Calls only change states. Whoever drives the channel then calls `advance`, which delivers, and calls `expire` at
 `next_deadline`.
 """
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from heapq import merge
-from itertools import chain, islice
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
 import attrs
 import msgspec
@@ -43,6 +43,7 @@ from trio_nsqd.model.entries import DEAD, DEFERRED, IN_FLIGHT, READY, attempts_o
 from trio_nsqd.model.instant import Instant
 from trio_nsqd.model.lanes import END, Lanes
 from trio_nsqd.model.rows import ChannelRow, Page, SavedChannel
+from trio_nsqd.model.standing import Standing, State, Survey
 
 # go-nsq and pynsq discard a message after five attempts, and a consumer in a crash loop would burn those
 # in seconds. So from this attempt on, a lost consumer's message waits out its timeout, as all do in nsqd.
@@ -57,14 +58,6 @@ class Rules:
     ttl_ms: int = 0
     longest_timeout: float = math.inf  # from a delivery, however often it is touched
     metered: bool = False  # whether `unfinished_bytes` is wanted
-
-
-class Sighting(NamedTuple):
-    """A message, as `look` finds it."""
-
-    position: int
-    attempts: int
-    due_ms: int | None  # when it will be ready or time out, in `Instant.ms`
 
 
 class Channel:
@@ -163,26 +156,18 @@ class Channel:
         """The entries of all messages there that it still needs, apart from its backlogs."""
         return chain(self._held.between(start, end), self._flight.pins(start, end))
 
-    def look(self, state: int, start: int, most: int) -> tuple[list[Sighting], int]:
-        """Up to `most` messages in a state from position `start` on, and where to carry on: END if nowhere."""
-        found: Iterable[Sighting]
-        resume = END
-        if state == IN_FLIGHT:
-            leased = self._flight.between(start, END)
-            found = (
-                Sighting(lease.position_of(id), lease.attempts, int(lease.deadline * 1000)) for id, lease in leased
-            )
-        else:
-            held: list[int] = []
-            if state == DEAD or (self._held.ready_count if state == READY else self._held.deferred_count):
-                held, resume = self._held.scan(start, SLICE, dead=state == DEAD)
-            due = time_of if state == DEFERRED else lambda entry: None
-            found = (Sighting(position_of(e), attempts_of(e), due(e)) for e in held if state_of(e) == state)
-            if state != DEAD:
-                backlog = self._backlogs.immediate if state == READY else self._backlogs.deferred
-                found = merge(found, (Sighting(position, 0, None) for position in backlog.positions(start)))
-        some = [sighting for sighting in islice(found, most) if sighting.position < resume]
-        return some, some[-1].position + 1 if len(some) == most else resume
+    def first_from(self, position: int, states: Collection[State]) -> int:
+        """A position from that one on, before which it has nothing in those states. END if it has no more."""
+        flying = self._flight.pins(position, END) if "in_flight" in states else ()
+        return min(self._waiting.first_from(position, states), next(map(position_of, flying), END))
+
+    def survey(self, start: int, end: int, dues: Sequence[int], now: Instant) -> Survey:
+        """How the messages at those positions stand. `dues` are the log's for them."""
+        survey, epoch = self._waiting.survey(start, end, dues, now), now.epoch
+        for id, lease in self._flight.between(start, end):
+            due = (int(lease.deadline * 1000) + epoch) * 1_000_000
+            survey[lease.position_of(id) - start] = Standing("in_flight", lease.attempts, due)
+        return survey
 
     # Messages arrive
 
@@ -329,6 +314,22 @@ class Channel:
         """Drop all but the dead letters, which have a call of their own."""
         self._waiting.drop("emptied", self.depth + self.deferred_count + self.in_flight_count)
         self._clear_living()
+
+    def remove(self, sizes: Mapping[int, int], cause: str, now: Instant) -> int:
+        """Drop those it has of some nearby positions, given with their sizes. Returns how many."""
+        leased = defaultdict(list)
+        for id, lease in self._flight.between(min(sizes), max(sizes) + 1):
+            if lease.position_of(id) in sizes:
+                leased[lease].append(id)
+        sent = 0
+        for lease, ids in leased.items():
+            if lease.sent:
+                sent += len(self._flight.end(lease.consumer, ids)[0])
+                self._dealer.review(lease.consumer)
+            else:  # its frames must not go out, so all of its messages wait again
+                self._recall(lease, now, excused=True)
+        self._waiting.drop(cause, sent)
+        return sent + self._waiting.remove(sizes, cause)
 
     def close(self) -> None:
         """Forget everything."""

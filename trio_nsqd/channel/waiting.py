@@ -3,21 +3,34 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import islice, takewhile
 from typing import NamedTuple, Protocol
 
 from trio_nsqd.channel.backlog import Backlog
 from trio_nsqd.channel.held import Held
-from trio_nsqd.model.entries import DEFERRED, lowest_at, pack, position_of, size_of, time_of
+from trio_nsqd.model.entries import (
+    DEAD,
+    DEFERRED,
+    READY,
+    attempts_of,
+    lowest_at,
+    pack,
+    position_of,
+    size_of,
+    state_of,
+    time_of,
+)
 from trio_nsqd.model.instant import Instant
-from trio_nsqd.model.lanes import LANE_LENGTH, STARTS, Lanes
+from trio_nsqd.model.lanes import END, LANE_LENGTH, STARTS, Lanes
 from trio_nsqd.model.rows import SpansRow
 from trio_nsqd.model.run import Gap, Run
+from trio_nsqd.model.standing import FRESH, Standing, State, Survey
 
 SLICE = 2000  # messages that are handled one by one before other work gets a turn
 READ_AHEAD = 128 << 10
 _READS_AT_ONCE = 16
+_STATE_NAMES: dict[int, State] = {READY: "ready", DEFERRED: "deferred", DEAD: "dead"}
 
 OnDrop = Callable[[str, int, Gap | None], None]  # the cause, how many, and for damage what was found
 
@@ -72,6 +85,37 @@ class Waiting:
         if count:
             self.dropped[cause] += count
             self._on_drop(cause, count, gap)
+
+    def first_from(self, position: int, states: Collection[State]) -> int:
+        """A position from that one on, before which nothing waits in those states. END if nothing more does."""
+        held, ready, deferred = self.held, "ready" in states, "deferred" in states
+        backlogs = (backlog for backlog, wanted in zip(self.backlogs, (ready, deferred), strict=True) if wanted)
+        firsts = [next(backlog.between(position, END), (END,))[0] for backlog in backlogs]
+        if "dead" in states:
+            firsts += map(position_of, held.scan(position, 1, dead=True)[0])
+        if (ready and held.ready_count) or (deferred and held.deferred_count):
+            living, resume = held.scan(position, 1 if ready and deferred else SLICE, dead=False)
+            firsts.append(next((position_of(e) for e in living if _STATE_NAMES[state_of(e)] in states), resume))
+        return min(firsts, default=END)
+
+    def survey(self, start: int, end: int, dues: Sequence[int], now: Instant) -> Survey:
+        """How the messages at those positions stand. `dues` are the log's for them."""
+        survey: Survey = [None] * (end - start)
+        for low, high in self.backlogs.at(start).between(start, end):
+            part = slice(low - start, high - start)
+            survey[part] = [Standing("deferred", 0, due * 1_000_000) for due in dues[part]] or [FRESH] * (high - low)
+        epoch = now.epoch
+        for entry in self.held.between(start, end):
+            due = (time_of(entry) + epoch) * 1_000_000 if (state := state_of(entry)) == DEFERRED else None
+            survey[position_of(entry) - start] = Standing(_STATE_NAMES[state], attempts_of(entry), due)
+        return survey
+
+    def remove(self, sizes: Mapping[int, int], cause: str) -> int:
+        """Drop those that wait of some nearby positions, given with their sizes. Returns how many."""
+        held = [entry for entry in self.held.between(min(sizes), max(sizes) + 1) if position_of(entry) in sizes]
+        self.held.remove(held)
+        self.drop(cause, count := len(held) + self.backlogs.at(min(sizes)).remove(sizes))
+        return count
 
     def note_replay(self, now: Instant) -> None:
         self.replayed_at, self._misdated_below = now.wall_ms, 0

@@ -26,6 +26,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "stat": stat.stat,
     "peek": operate.peek,
     "dead": operate.dead,
+    "discard": operate.discard,
     "seek": operate.seek,
     "check": data.check,
     "export": data.export,

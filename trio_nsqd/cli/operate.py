@@ -6,6 +6,7 @@ import math
 import sys
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -29,10 +30,11 @@ def _time(ns: int) -> str:
     return datetime.fromtimestamp(ns / 1e9, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def _line(message: dict[str, Any]) -> str:
+def _line(message: dict[str, Any], with_state: bool) -> str:
+    state = f" state={message['state']}" if with_state else ""
     due = f" due={_time(message['due'])}" if message["due"] else ""
     body = for_terminal(base64.b64decode(message["body_base64"]))
-    return f"{message['id']} {_time(message['timestamp'])} attempts={message['attempts']}{due} {body}"
+    return f"{message['id']} {_time(message['timestamp'])}{state} attempts={message['attempts']}{due} {body}"
 
 
 async def _show(target: Target, path: str, limit: int | None, every: bool, as_json: bool, **query: object) -> None:
@@ -40,10 +42,11 @@ async def _show(target: Target, path: str, limit: int | None, every: bool, as_js
     if every and limit:
         raise UsageError("give one of --all and --limit")
     wanted, shown, after = math.inf if every else limit or 10, 0, None
+    line = json.dumps if as_json else partial(_line, with_state=query.get("state") == "any")
     while shown < wanted:
         page = await call(target, "GET", path, **query, limit=min(wanted - shown, _PAGE), after=after)
         if messages := page["messages"]:
-            print("\n".join(map(json.dumps if as_json else _line, messages)))
+            print("\n".join(map(line, messages)))
         shown, after = shown + len(messages), page["next"]
         if after is None:
             break
@@ -59,8 +62,13 @@ async def peek(
     topic: TopicName,
     channel: Annotated[str | None, typer.Argument(metavar="CHANNEL")] = None,
     state: Annotated[
-        str | None, typer.Option(metavar="ready|in_flight|deferred|dead", help="By default ready.")
+        str | None,
+        typer.Option(
+            metavar="ready|in_flight|deferred|dead|retained|any", help="By default ready, or any in a search."
+        ),
     ] = None,
+    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Search for the one with this ID.")] = None,
+    contains: Annotated[str | None, typer.Option(metavar="TEXT", help="Search for bodies that hold this.")] = None,
     limit: Limit = None,
     every: Every = False,
     as_json: AsJson = False,
@@ -69,7 +77,20 @@ async def peek(
     if state is not None and channel is None:
         raise UsageError("--state needs a CHANNEL")
     path = "/topic/peek" if channel is None else "/channel/peek"
-    await _show(target, path, limit, every, as_json, topic=topic, channel=channel, state=state)
+    if state is None and channel is not None and (id, contains) != (None, None):
+        state = "any"
+    await _show(
+        target, path, limit, every, as_json, topic=topic, channel=channel, state=state, id=id, contains=contains
+    )
+
+
+@tool
+async def discard(
+    target: Target, topic: TopicName, channel: ChannelName, id: Annotated[str, typer.Argument(metavar="ID")]
+) -> None:
+    """Drop one message from one channel for good, whatever its state."""
+    answer = await call(target, "POST", "/channel/discard", topic=topic, channel=channel, id=id)
+    print(f"discarded {answer['count']}")
 
 
 @tool

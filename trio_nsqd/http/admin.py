@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import attrs
 
 from trio_nsqd import values
-from trio_nsqd.broker import dead
+from trio_nsqd.broker import dead, peek
 from trio_nsqd.broker.driver import ChannelDriver
 from trio_nsqd.broker.seek import Seek, Target
 from trio_nsqd.broker.topic import Topic
@@ -76,16 +76,18 @@ async def configure(node: Node, request: Request) -> Response:
     return await show_settings(node, request)
 
 
-def _message_id(text: str) -> int:
-    if not re.fullmatch(r"[0-9a-f]{16}", text):
-        raise ValueError("expected 16 hex digits")
-    return int(text, 16)
+async def discard(node: Node, request: Request) -> Response:
+    topic, channel = params.topic_and_channel(node, request)
+    id = params.parsed("id", params.required(request, "id"), params.message_id)
+    if not (count := await peek.discard(topic, channel, id)):
+        raise HttpError(404, "MESSAGE_NOT_FOUND", "this channel has no unfinished message with that id")
+    return json_response({"count": count})
 
 
 async def _release_dead(node: Node, request: Request, *, requeue: bool) -> Response:
     topic, channel = params.topic_and_channel(node, request)
     action = channel.revive if requeue else channel.discard
-    id = params.optional(request, "id", _message_id)
+    id = params.optional(request, "id", params.message_id)
     count = await (dead.release_all(action) if id is None else dead.release_one(topic, channel, action, id))
     if id is not None and not count:
         raise HttpError(404, "MESSAGE_NOT_FOUND", "this channel has no dead letter with that id")

@@ -1,11 +1,14 @@
 """Query parameters, with nsqd's error for each mistake."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from trio_nsqd import values
 from trio_nsqd.broker.driver import ChannelDriver
 from trio_nsqd.broker.topic import Topic
 from trio_nsqd.http.messages import HttpError, Request
+from trio_nsqd.model.standing import State
 from trio_nsqd.node import Node
 from trio_nsqd.protocol import names
 
@@ -46,6 +49,18 @@ def optional(request: Request, name: str, parse: Callable[[str], T]) -> T | None
 def switch(request: Request, name: str, default: bool) -> bool:
     """As in nsqd, any value but these two is true."""
     return request.query[name] not in ("false", "0") if name in request.query else default
+
+
+def message_id(text: str) -> int:
+    if not re.fullmatch(r"[0-9a-f]{16}", text):
+        raise ValueError("expected 16 hex digits")
+    return int(text, 16)
+
+
+def states(request: Request, every: tuple[State, ...], default: tuple[State, ...]) -> tuple[State, ...]:
+    """Those of `every` that `state` names."""
+    name = optional(request, "state", values.choice(*every, "any"))
+    return tuple(state for state in every if name in (state, "any")) or default
 
 
 def _name(request: Request, kind: str, code: str) -> str:

@@ -29,7 +29,7 @@ class Route:
 
 
 OPEN, PUBLISH, CHANGE, BODIES = Access
-TOPIC, CHANNEL, PAGE = ("topic",), ("topic", "channel"), ("limit", "after")
+TOPIC, CHANNEL, PAGE = ("topic",), ("topic", "channel"), ("limit", "after", "id", "contains")
 _LONGEST_REDIRECT = 2048
 _LARGE_REPLY = 256 << 10
 
@@ -59,6 +59,7 @@ ROUTES: dict[tuple[str, str], Route] = {
     ("GET", "/channel/peek"): Route(
         BODIES, status.peek_channel, (*CHANNEL, "state", *PAGE), reply_size=status.page_size
     ),
+    ("POST", "/channel/discard"): Route(CHANGE, admin.discard, (*CHANNEL, "id")),
     ("POST", "/channel/seek"): Route(CHANGE, admin.seek_channel, (*CHANNEL, "to", "skip", "dry_run")),
     ("POST", "/channel/dead/requeue"): Route(CHANGE, admin.requeue_dead, (*CHANNEL, "id")),
     ("POST", "/channel/dead/empty"): Route(CHANGE, admin.empty_dead, (*CHANNEL, "id")),

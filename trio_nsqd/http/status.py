@@ -4,12 +4,16 @@ import re
 
 from trio_nsqd import values
 from trio_nsqd.broker import peek
+from trio_nsqd.broker.topic import Topic
+from trio_nsqd.broker.walk import Holder
 from trio_nsqd.http import params, stats_text
 from trio_nsqd.http.messages import Request, Response, json_response
 from trio_nsqd.integrations import prometheus
+from trio_nsqd.model.standing import STATES, UNFINISHED, State
 from trio_nsqd.node import Node
 from trio_nsqd.version import NSQ_VERSION, VERSION
 
+NO_STORE = "Cache-Control: no-store\r\n"
 _BYTES_FOR_EACH = 1000  # topic, channel or client, in /stats or /metrics
 
 
@@ -79,22 +83,22 @@ def _position(cursor: str) -> int:
     return int(match[1], 16)
 
 
-def _page_wanted(request: Request) -> tuple[int, int]:
-    """The position to start from, and how many messages."""
-    limit = params.optional(request, "limit", values.integer(1)) or 10
-    return params.optional(request, "after", _position) or 0, min(limit, peek.MOST_MESSAGES)
-
-
-def _page_response(page: peek.Page) -> Response:
+async def _peek(request: Request, topic: Topic, holder: Holder, states: tuple[State, ...]) -> Response:
+    limit = min(params.optional(request, "limit", values.integer(1)) or 10, peek.MOST_MESSAGES)
+    id, contains = params.optional(request, "id", params.message_id), request.query.get("contains", "").encode()
+    start = params.optional(request, "after", _position) or 0
+    page = await peek.peek(topic, holder, peek.Wanted(states, id, contains), start, limit)
     cursor = None if page.resume is None else f"at-{page.resume:x}"
-    return json_response({"messages": page.messages, "next": cursor}, headers="Cache-Control: no-store\r\n")
+    return json_response({"messages": page.messages, "next": cursor}, headers=NO_STORE)
 
 
 async def peek_topic(node: Node, request: Request) -> Response:
-    return _page_response(await peek.peek_topic(params.topic(node, request), *_page_wanted(request), node.clock.read()))
+    topic = params.topic(node, request)
+    return await _peek(request, topic, topic, UNFINISHED)
 
 
 async def peek_channel(node: Node, request: Request) -> Response:
     topic, channel = params.topic_and_channel(node, request)
-    state = params.optional(request, "state", values.choice(*peek.STATES)) or "ready"
-    return _page_response(await peek.peek_channel(topic, channel, state, *_page_wanted(request), node.clock.read()))
+    searching = "id" in request.query or "contains" in request.query
+    states = params.states(request, STATES, default=STATES if searching else ("ready",))
+    return await _peek(request, topic, peek.WithRetained(topic, channel), states)

@@ -6,6 +6,7 @@ from msgspec import UNSET, UnsetType
 DROP_CAUSES = (
     "damaged",
     "dead_emptied",
+    "discarded",
     "emptied",
     "ephemeral_overflow",
     "max_bytes",

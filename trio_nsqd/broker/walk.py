@@ -1,0 +1,61 @@
+"""Going through a topic's messages in order of position, a window at a time, while everything else carries on."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+from trio_nsqd.channel.waiting import READ_AHEAD, SLICE
+from trio_nsqd.log.log import Log
+from trio_nsqd.log.search import position_of_id
+from trio_nsqd.model.lanes import END, LANE_LENGTH, STARTS, Lanes
+from trio_nsqd.model.run import Gap, Run
+from trio_nsqd.model.standing import State, Survey
+
+
+class Holder(Protocol):
+    """A channel, or a topic as the holder of what it has not handed off."""
+
+    def first_from(self, position: int, states: Collection[State]) -> int:
+        """A position from that one on, before which it has nothing in those states. END if it has no more."""
+
+    def survey(self, start: int, end: int, dues: Sequence[int]) -> Survey:
+        """How those messages stand now. `dues` are the log's for them."""
+
+
+class Window(NamedTuple):
+    """Consecutive messages that have been read, or found lost. Survey them before the next `await`."""
+
+    found: Run | Gap
+    start: int
+    end: int
+
+    def survey(self, holder: Holder, states: Collection[State]) -> Survey:
+        found, start, end = self
+        if isinstance(found, Run):
+            dues = found.dues[start - found.first : end - found.first]
+        else:
+            dues = [0] * (end - start) * (start >= LANE_LENGTH)
+        return [each if each and each.state in states else None for each in holder.survey(start, end, dues)]
+
+    def sizes(self, survey: Iterable[object]) -> dict[int, int]:
+        """The size of each message that a survey found, by position."""
+        found, start, end = self
+        sizes = found.sizes[start - found.first : end - found.first] if isinstance(found, Run) else [0] * (end - start)
+        return {at: size for at, size, held in zip(range(start, end), sizes, survey, strict=True) if held}
+
+
+async def next_window(
+    logs: Lanes[Log], holders: Iterable[Holder], states: Collection[State], start: int, end: int
+) -> Window | None:
+    """The first window between those positions that may have messages in those states. Raises OSError."""
+    if (start := min((holder.first_from(start, states) for holder in holders), default=END)) >= end:
+        return None
+    found = await logs.at(start).read(start, READ_AHEAD if end > start + 1 else 0)
+    return Window(found, start, min(found.end, start + SLICE, end))
+
+
+async def find_id(logs: Lanes[Log], holder: Holder, states: Collection[State], id: int) -> int | None:
+    """The position of the message with that ID, if the holder may have it. Raises OSError."""
+    for log, start in zip(logs, STARTS, strict=True):
+        if (position := await position_of_id(log, id, start, lambda at: holder.first_from(at, states))) is not None:
+            return position
+    return None
