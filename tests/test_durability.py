@@ -325,7 +325,7 @@ async def test_a_broken_record_past_the_checkpoint_is_loud_counted_and_kept(idle
     assert wire.bodies(await rig.drain()) == wire.numbered(10, 100)
     assert (await rig.topic())["dropped"] == ({"torn": count} if whose == "topic t" else {})
     assert f'cause="torn"}} {count}'.encode() in await rig.ok("GET /metrics") and await rig.counts() == {}
-    assert f"{whose}: its last {count} messages cannot be read" in caplog.text
+    assert f"{whose}: {count} of its last messages cannot be read" in caplog.text
     (kept,) = (data for name, data in rig.disk.files.items() if name.endswith(".damaged"))
     assert b"11.x" in kept and b"8.x" not in kept.replace(b"18.x", b"")
     await rig.restart()

@@ -224,7 +224,7 @@ def test_damage_to_a_record_that_no_checkpoint_knew(spawn):
 
     daemon = spawn()
     assert wire.bodies(daemon.drain()) == [b"whole"] and daemon.topic()["dropped"] == {"torn": 2}
-    assert "ERROR: topic t: its last 2 messages cannot be read" in daemon.log
+    assert "ERROR: topic t: 2 of its last messages cannot be read" in daemon.log
     assert [b"HARMED" in path.read_bytes() for path in folder.glob("*.damaged")] == [True]
 
 

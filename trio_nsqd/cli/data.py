@@ -93,7 +93,7 @@ def export(out: Annotated[Path, typer.Argument(metavar="OUT")], data_path: DataP
             open_folder(data_path, create=False) as folder,
             _progress("Exporting", None) as progress,
         ):
-            async with open_store(folder, Options()) as store:
+            async with open_store(folder, Options(), writing=False) as store:
                 job = Export(store, out, progress)
                 await job.run()
         return job

@@ -30,7 +30,7 @@ def upgrade(disk: Disk, row: LogRow, segments: list[Segment], backlog: SpansRow)
     for segment in reversed(segments):
         disk.sync(segment.name)  # what we serve must not vanish in a later power cut
         if segment.serial >= row.serial and size == row.bytes:
-            last = _last_block(disk, segment)
+            last = last_block(disk, segment)
             if limit is None:
                 end, torn = max(end, segment.first), _torn(disk, segment, last, row.end)
             if last:
@@ -48,7 +48,7 @@ def upgrade(disk: Disk, row: LogRow, segments: list[Segment], backlog: SpansRow)
     return torn, used
 
 
-def _last_block(disk: Disk, segment: Segment) -> Block | None:
+def last_block(disk: Disk, segment: Segment) -> Block | None:
     """Found by reading back from the end of the file."""
     stop, window = segment.size, 2 * _PAGE
     while stop > HEADER_SIZE:

@@ -96,6 +96,8 @@ class RecordFile:
                         disk.create(name)
                     disk.write(name, kept, [data])
                     kept += len(data)
+            if kept:
+                disk.sync(name)  # the original may soon be deleted
         return name if kept else None
 
 

@@ -39,9 +39,10 @@ class Replay:
     """What the journal holds."""
 
     batches: defaultdict[LogKey, list[Batch]] = attrs.Factory(lambda: defaultdict(list))  # in order
-    files: list[tuple[JournalFile, dict[LogKey, int], int]] = attrs.Factory(list)  # where each log ends, and batches
+    files: list[tuple[JournalFile, set[LogKey], int]] = attrs.Factory(list)  # with its logs and its count of batches
     unreadable: list[Unreadable] = attrs.Factory(list)
     unused: list[str] = attrs.Factory(list)  # files that the state says do not count
+    missing: list[str] = attrs.Factory(list)  # files that it says do, as patterns
 
     @property
     def used_ids(self) -> int:
@@ -61,7 +62,9 @@ class Recovered:
 
 
 def read_journal(disk: Disk, files: list[JournalFile], node: NodeRow | None) -> Replay:
-    replay = Replay()
+    """Without the `node` row, every file counts to its end."""
+    absent = {*(node.journal if node else ())} - {file.serial for file in files}
+    replay = Replay(missing=[f"{serial}-*.journal" for serial in sorted(absent)])
     for file in files:
         closed = node is not None and file.serial < node.open_journal
         known = node.journal.get(file.serial) if node else None
@@ -70,7 +73,7 @@ def read_journal(disk: Disk, files: list[JournalFile], node: NodeRow | None) -> 
             continue
         if header := file.read_header(disk):
             database.refuse_newer(header[0], file.name)
-        cuts, count = {}, 0
+        logs, count = set(), 0
         for found in file.replay(disk, known or HEADER_SIZE, closed=closed):
             if isinstance(found, Unreadable):
                 replay.unreadable.append(found)
@@ -81,8 +84,8 @@ def read_journal(disk: Disk, files: list[JournalFile], node: NodeRow | None) -> 
                 while earlier and earlier[-1].end > batch.first:  # their commit failed, and these took their place
                     earlier.pop()
                 earlier.append(batch)
-                cuts[key] = batch.end
-        replay.files.append((file, cuts, count))
+                logs.add(key)
+        replay.files.append((file, logs, count))
     return replay
 
 

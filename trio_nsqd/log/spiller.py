@@ -13,6 +13,9 @@ from trio_nsqd.log.log import Log
 from trio_nsqd.log.segments import Appended, Files
 
 MOST_WEIGHT = 32 << 20  # of the journal; beyond it, commits wait
+# A part is stuck if some log in it cannot be spilled. That log soon takes no more, and so that the other topics carry
+# on meanwhile, stuck parts have an allowance of their own. It is more than one log can fill.
+_MOST_STUCK = 3 * MOST_WEIGHT
 _SETTLING = 1.0  # a closed file waits this long, or until the next one closes, for its messages to be finished
 _IDLE, _OLD = 2.0, 60.0  # an open file is closed after this long without a write, or in all
 _RETRY = 0.25
@@ -75,14 +78,14 @@ class Spiller:
         self._health = files.health
         self._retired: list[Part] = []  # waiting for a checkpoint
         self._failure: str | None = None  # of the last round
-        self._stuck_weight = 0  # of the parts that it could not retire
+        self._stuck: dict[Part, dict[Log, int]] = {}  # with the cuts that are left to reach
+        self._stuck_weight = 0
         self._retry_at = -math.inf
         self._progress = trio.Event()
         self._round = trio.Lock()
 
     def has_room(self) -> bool:
-        # What one topic's bad files hold up counts only in part, so that the other topics carry on.
-        return self._journal.weight < MOST_WEIGHT + min(self._stuck_weight, MOST_WEIGHT)
+        return self._journal.weight < MOST_WEIGHT + min(self._stuck_weight, _MOST_STUCK)
 
     async def wait_for_room(self) -> None:
         """Raises OSError if none can be made."""
@@ -90,7 +93,8 @@ class Spiller:
             self._journal.close()
             self._journal.news.ring()
             await self._progress.wait()
-            if self._failure and not self.has_room():
+            hopeless = self._retired or self._stuck_weight >= MOST_WEIGHT + _MOST_STUCK
+            if self._failure and hopeless and not self.has_room():
                 raise OSError(0, f"it is full, because we {self._failure}")
 
     async def run(self) -> None:
@@ -139,21 +143,22 @@ class Spiller:
         self._journal.news.ring()
 
     async def _retire(self, parts: list[Part]) -> None:
-        self._failure, self._stuck_weight = None, 0
         failed: dict[Log, str] = {}
         parts = [part for part in parts if part in self._journal.closed]
         while parts:
             # As many together as one segment may hold.
             count = max(sum(size <= self._files.largest for size in accumulate(part.file.size for part in parts)), 1)
             together, parts = parts[:count], parts[count:]
-            cuts = {log: cut for part in together for log, cut in part.cuts.items() if log not in failed}
+            left = {part: self._stuck.pop(part, part.cuts) for part in together}
+            cuts = {log: cut for some in left.values() for log, cut in some.items() if log not in failed}
             failed |= await spill(self._files, cuts, self._keeper)
-            for part in together:
-                if failed.keys().isdisjoint(part.cuts):
+            for part, some in left.items():
+                if unreached := {log: cut for log, cut in some.items() if log in failed}:
+                    self._stuck[part] = unreached
+                else:
                     self._journal.retire(part)
                     self._retired.append(part)
-                else:
-                    self._stuck_weight += part.weight
+        self._stuck_weight = sum(part.weight for part in self._stuck)
         self._failure = next(iter(failed.values()), None)
 
     async def _release(self, *, keep_spares: bool) -> None:

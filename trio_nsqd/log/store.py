@@ -120,10 +120,9 @@ class Store:
             raise OSError(errno.EIO, self.health.report("write a checkpoint", error)) from None
         self._ids.confirm(node.reserved_ids)
 
-    async def _start(self, found: Recovered) -> None:
+    async def _start_writing(self, found: Recovered) -> None:
+        """Its checkpoint is what turns a folder of format 1 into one of format 2."""
         disk = self.disk
-        await self._report_unreadable(found)
-        self._replay(found)
         # A file that survived a crash may not be in the folder on disk yet, while the one it replaces is.
         await disk.run(disk.sync_folder)
         await disk.run(self._saver.prepare)
@@ -135,14 +134,17 @@ class Store:
         await disk.run(partial(disk.remove_all, found.leftovers))
         await self.save(changes, self.begin_checkpoint())
         await disk.run(disk.sync_folder)
+        self.nursery.start_soon(self.health.watch)
 
     def _replay(self, found: Recovered) -> None:
         """Fill the logs' tails. What no checkpoint knew of joins its topic's backlog."""
+        holes = Counter[int | None]()
         for (number, lane), batches in found.replay.batches.items():
             if topic := self._topics.get(number):
                 log, row, backlog = topic.logs[lane], topic.saved.row.logs[lane], topic.saved.row.backlog[lane]
                 for batch in batches:
                     if batch.first >= (row.stored or 0):
+                        holes[number] += max(batch.first - log.end, 0)
                         log.append(batch)
                 if log.end > row.end:
                     spans.extend(backlog.spans, row.end, log.end)
@@ -151,8 +153,12 @@ class Store:
             logs = (self._topics[number].logs[lane] for number, lane in keys if number in self._topics)
             self.journal.adopt(file, {log: log.cut() for log in logs}, count)
         found.replay.batches.clear()
+        # A loss that later messages follow has its place in the backlog, and is counted as damage when it is reached.
+        self.torn -= holes + Counter({None: (holes - self.torn).total()})
 
     async def _report_unreadable(self, found: Recovered) -> None:
+        for pattern in found.replay.missing:
+            logger.error("the journal file %s is missing, and with it any unfinished messages that it held", pattern)
         for part in found.replay.unreadable:
             kept = await self.disk.run(partial(part.file.keep_aside, self.disk, part.start, part.end))
             where = f"The bytes are kept in {kept}" if kept else f"{part.file.name} is cut short or blank"
@@ -160,7 +166,7 @@ class Store:
             for number, count in part.lost.items():
                 topic = found.topics.get(number or 0)
                 logger.error(
-                    "%s: its last %d messages cannot be read. If the crash interrupted their write, they never "
+                    "%s: %d of its last messages cannot be read. If the crash interrupted their write, they never "
                     "had an OK; if not, they were damaged since. %s",
                     f"topic {topic.row.name}" if topic else "the journal",
                     count,
@@ -171,7 +177,7 @@ class Store:
 
 
 @asynccontextmanager
-async def open_store(disk: Disk, options: Options) -> AsyncIterator[Store]:
+async def open_store(disk: Disk, options: Options, *, writing: bool = True) -> AsyncIterator[Store]:
     """Recover the folder. Its background tasks outlive a cancellation, so that the caller can still save."""
     try:
         found = await disk.run(partial(recover, disk))
@@ -184,12 +190,14 @@ async def open_store(disk: Disk, options: Options) -> AsyncIterator[Store]:
                 nursery = await outer.start(_shielded_nursery)
             try:
                 store = Store(disk, found, options, nursery)
+                await store._report_unreadable(found)
+                store._replay(found)
                 try:
-                    await store._start(found)
+                    if writing:
+                        await store._start_writing(found)
                 except (OSError, sqlite3.Error) as error:
                     raise StartupError(f"cannot write to the data folder: {error}") from None
                 del found  # with every row that was loaded
-                nursery.start_soon(store.health.watch)
                 yield store
             finally:
                 nursery.cancel_scope.cancel()

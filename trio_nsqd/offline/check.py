@@ -1,12 +1,16 @@
 """Verifying a data folder that no daemon is using. All of it blocks."""
 
+import sqlite3
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import cached_property
 
 import attrs
 
 from trio_nsqd.disk.disk import Disk
 from trio_nsqd.log import format1
+from trio_nsqd.log.batch import Batch
 from trio_nsqd.log.ids import SEQUENCE
 from trio_nsqd.log.inventory import Inventory
 from trio_nsqd.log.records import HEADER_SIZE, LONGEST_WINDOW
@@ -15,10 +19,11 @@ from trio_nsqd.log.segment import Segment
 from trio_nsqd.model import spans
 from trio_nsqd.model.entries import position_of
 from trio_nsqd.model.lanes import END, STARTS
-from trio_nsqd.model.rows import Reserved, SavedTopic
+from trio_nsqd.model.rows import NodeRow, Reserved, SavedTopic
 from trio_nsqd.model.spans import Span
 from trio_nsqd.protocol import names
-from trio_nsqd.state.database import UnusableState, refuse_newer
+from trio_nsqd.state import codec, database
+from trio_nsqd.state.database import Database, UnusableState, refuse_newer
 
 
 @attrs.define
@@ -58,16 +63,33 @@ class Check:
     def total_bytes(self) -> int:
         return sum(segment.size for log in self.inventory.segments.values() for segment in log)
 
+    @cached_property
+    def salvaged(self) -> dict[str, bytes]:
+        """The intact rows of the database, whatever state it is in."""
+        if database.NAME in self.inventory.sizes:
+            with suppress(sqlite3.Error), closing(Database(self.disk)) as damaged:
+                return damaged.salvage()
+        return {}
+
+    @cached_property
+    def latest_node(self) -> NodeRow | None:
+        """The node's row, if it is intact and from the last checkpoint. It says which journal files count."""
+        node = codec.decode(self.salvaged).node
+        return node if node and node.generation >= self.inventory.stamp.generation else None
+
     def verify(self, progress: Callable[[int], None]) -> None:
         """Read every record, and compare what is there with what the state says is unfinished."""
         found = self._recover()
         topics = found.topics if found else {}
+        replay = found.replay if found else read_journal(self.disk, self.inventory.journal, self.latest_node)
         for (number, lane), segments in self.inventory.segments.items():
             stored = topics[number].row.logs[lane].stored if number in topics else None
+            if stored is None:
+                stored = self._journal_takes_over(segments, replay.batches.get((number, lane), []))
             limits = [*(segment.first for segment in segments[1:]), END]
             for segment, limit in zip(segments, limits, strict=True):
-                self._read(segment, limit if stored is None else min(limit, stored), (number, lane), progress)
-        self._add_journal(found.replay if found else read_journal(self.disk, self.inventory.journal, None))
+                self._read(segment, min(limit, stored), (number, lane), progress)
+        self._add_journal(replay)
         if found:
             known = {*topics, *found.node.deleted_topics}
             for number in sorted({number for number, _ in self.inventory.segments} - known):
@@ -86,9 +108,23 @@ class Check:
         found.database.close()
         return found
 
+    def _journal_takes_over(self, segments: list[Segment], batches: list[Batch]) -> int:
+        """Where no row says. Of what both hold, trust the journal: the crash may have interrupted a spill."""
+        last = next(filter(None, (format1.last_block(self.disk, segment) for segment in reversed(segments))), None)
+        if not batches or (last and last.end > batches[-1].end):  # they are from a file that was kept for reuse
+            return END
+        start = batches[-1].end
+        for batch in reversed(batches):
+            if batch.end != start:
+                break
+            start = batch.first
+        return start
+
     def _read(self, segment: Segment, limit: int, key: LogKey, progress: Callable[[int], None]) -> None:
         """Records from position `limit` on are those of a write that failed, or that no checkpoint stored."""
         contents, at, reported = self.contents[key], HEADER_SIZE, 0
+        if segment.first < limit:
+            contents.stored = segment.first
         if header := segment.read_header(self.disk):
             refuse_newer(header[0], segment.name)
             contents.name = header[1] if names.is_valid(header[1]) else contents.name
@@ -113,10 +149,11 @@ class Check:
         for key, batches in replay.batches.items():
             contents = self.contents[key]
             for batch in batches:
-                if batch.first >= contents.end:
+                if batch.first >= contents.stored:
                     contents.name = batch.name
                     contents.add(batch.first, len(batch.sizes), batch.bytes_before, sum(batch.sizes))
                     self.messages += len(batch.sizes)
+        self.problems += [f"the journal file {pattern} is missing" for pattern in replay.missing]
         for part in replay.unreadable:
             if not part.lost:
                 self.problems.append(f"{part.file.name} is damaged from byte {part.start} to {part.end}")

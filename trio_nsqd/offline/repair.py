@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 
 import attrs
 
@@ -38,7 +38,9 @@ def repair(check: Check) -> Repaired:
         deleted_topics=deleted,
         imported=node.imported if node else None,
         generation=check.inventory.stamp.generation,
-    )  # and every journal file counts
+    )
+    if latest := check.latest_node:  # else every journal file counts
+        new_node = attrs.evolve(new_node, journal=latest.journal, open_journal=latest.open_journal)
     changes: rows.Changes = {rows.NODE_KEY: new_node}
     repaired = Repaired([], [])
     for topic in sorted(topics.values(), key=lambda topic: topic.row.name):
@@ -52,19 +54,17 @@ def repair(check: Check) -> Repaired:
 
 
 def _salvage(check: Check) -> tuple[NodeRow | None, dict[int, SavedTopic]]:
-    salvaged = {}
-    if database.NAME in check.disk.sizes():
-        with suppress(sqlite3.Error), closing(Database(check.disk)) as damaged:
-            salvaged = damaged.salvage()
-    state = codec.decode(salvaged)
-    names = {topic.row.name for topic in state.topics.values()}
+    state = codec.decode(salvaged := dict(check.salvaged))
     known = {*state.topics, *(state.node.deleted_topics if state.node else ())}
     # Files still say that a topic existed, and with a new row it has its channels back.
     for number in sorted({number for number, _ in check.contents} - known):
-        name = f"recovered-{number}" if check.name(number) in names else check.name(number)
-        names.add(name)
-        salvaged[rows.key(number)] = codec.encode_row(TopicRow(name))
+        salvaged[rows.key(number)] = codec.encode_row(TopicRow(check.name(number)))
     state = codec.decode(salvaged)
+    names = set()
+    for number, topic in sorted(state.topics.items(), reverse=True):  # of two with one name, the earlier was deleted
+        if topic.row.name in names:
+            topic.row.name = f"recovered-{number}"
+        names.add(topic.row.name)
     # A page that has lost its channel's row still says that the channel existed.
     for parts in (key.split("/") for key in state.orphans):
         if parent := state.topics.get(int(parts[0])):
@@ -77,8 +77,8 @@ def _restarted(topic: SavedTopic, check: Check) -> SavedTopic:
     """What the lost rows held cannot be known, so no position is trusted."""
     row = TopicRow(topic.row.name, [], [], paused=True, settings=topic.row.settings)
     for lane, old in enumerate(topic.row.logs):
-        contents, segments = check.contents[topic.number, lane], check.inventory.segments[topic.number, lane]
-        stored = max([STARTS[lane], contents.stored, *(segment.first for segment in segments)])
+        contents = check.contents[topic.number, lane]
+        stored = max(STARTS[lane], contents.stored)
         end, size = max(old.end, stored, contents.end), max(old.bytes, contents.bytes_after)
         start = contents.spans[0][0] if contents.spans else end
         row.logs.append(attrs.evolve(old, start=start, end=end, bytes=size, stored=stored))
