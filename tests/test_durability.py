@@ -276,7 +276,7 @@ async def test_damage_is_loud_counted_and_kept(rig, caplog):
         await rig.publish(wire.numbered(10, 1000, 10 * number))  # enough for a block of its own
     await rig.stop()
     file = rig.disk.files[rig.disk.logs()[0]]
-    file[file.index(b"25.x")] ^= 1
+    file[file.rindex(b"25.x")] ^= 1
     await rig.start()
     assert wire.bodies(await rig.drain()) == wire.numbered(20, 1000) + wire.numbered(20, 1000, 30)
     assert (await rig.channel())["dropped"] == {"damaged": 10} and await rig.counts() == {}
@@ -287,7 +287,7 @@ async def test_damage_is_loud_counted_and_kept(rig, caplog):
 
 
 def flip_a_body(file):
-    file[file.index(b"10.x")] ^= 1
+    file[file.rindex(b"10.x")] ^= 1
 
 
 def flip_the_marker(file):
@@ -300,7 +300,7 @@ def blot_the_head(file):
 
 
 def cut(file):
-    del file[file.index(b"15.x") :]
+    del file[file.rindex(b"15.x") :]
 
 
 @pytest.mark.parametrize("ack", ["sync", "write"])

@@ -50,6 +50,16 @@ def small_disk(spawn, tmp_path):
     return spawn(command=in_namespace("--mount", f"mount -t tmpfs -o size=96m none {tmp_path}/data") + COMMAND)
 
 
+def seen_from_inside(daemon):
+    return Path(f"/proc/{daemon.pid}/root{daemon.data}")
+
+
+def fill(daemon):
+    with open(seen_from_inside(daemon) / "other", "ab", buffering=0) as other, contextlib.suppress(OSError):
+        while True:
+            other.write(bytes(1 << 16))
+
+
 def publishes(daemon):
     return request(daemon.http, "POST /pub?topic=t", b"x" * 500_000)[0] == 200
 
@@ -60,7 +70,7 @@ def test_a_full_disk_stops_publishes_until_consumers_drain(small_disk):
     for _ in range(2):  # the second time, the journal has given its space back
         while publishes(daemon):
             accepted += 1
-        eventually(lambda: not any(Path(f"/proc/{daemon.pid}/root{daemon.data}", SUBFOLDER).glob("*.journal")))
+        eventually(lambda: not any(seen_from_inside(daemon).glob("*/*.journal")))
         time.sleep(0.1)
     while publishes(daemon):
         accepted += 1
@@ -75,13 +85,30 @@ def test_a_full_disk_stops_publishes_until_consumers_drain(small_disk):
 def test_a_disk_that_another_program_filled(small_disk):
     daemon = small_disk
     daemon.create("t", "c")
-    assert all(publishes(daemon) for _ in range(100))
-    with open(f"/proc/{daemon.pid}/root{daemon.data}/other", "wb", buffering=0) as other, contextlib.suppress(OSError):
-        while True:
-            other.write(bytes(1 << 16))
+    for _ in range(100):
+        eventually(lambda: publishes(daemon))  # until it is spilled, the journal takes space too
+    eventually(lambda: not any(seen_from_inside(daemon).glob("*/*.journal")))
+    fill(daemon)
     assert not publishes(daemon)
     eventually(lambda: request(daemon.http, "GET /ping")[0] == 500)
     assert len(daemon.drain()) == 100
+    eventually(lambda: publishes(daemon))
+
+
+@pytest.mark.parametrize("relief", ["consumers", "space"])
+def test_a_disk_that_fills_between_the_journal_and_the_spill(small_disk, relief):
+    daemon, folder = small_disk, seen_from_inside(small_disk)
+    daemon.create("t", "c")
+    daemon.publish(bodies := wire.numbered(4, 1_000_000))
+    fill(daemon)
+    eventually(lambda: "cannot write topic t: No space left on device" in daemon.log)
+    assert not publishes(daemon)
+    if relief == "space":
+        (folder / "other").unlink()
+        eventually(lambda: not any(folder.glob("*/*.journal")))
+    assert wire.bodies(daemon.drain()) == bodies
+    eventually(lambda: not any(folder.glob("*/*.journal")))
+    (folder / "other").unlink(missing_ok=True)
     eventually(lambda: publishes(daemon))
 
 

@@ -19,17 +19,20 @@ async def losses(rig):
     return {cause: int(count) for cause, count in found if int(count)}
 
 
+# These search from the end, since the last digit of an ID and a shorter number can look the same.
+
+
 def flip(disk, name, number):
-    disk.files[name][disk.files[name].index(b"%d.x" % number)] ^= 1
+    disk.files[name][disk.files[name].rindex(b"%d.x" % number)] ^= 1
 
 
 def blank(disk, name, number):
-    at = disk.files[name].index(b"%d.x" % number)
+    at = disk.files[name].rindex(b"%d.x" % number)
     disk.files[name][at : at + 100] = bytes(100)
 
 
 def cut(disk, name, number):
-    del disk.files[name][disk.files[name].index(b"%d.x" % number) :]
+    del disk.files[name][disk.files[name].rindex(b"%d.x" % number) :]
 
 
 def blank_all(disk, name, _):

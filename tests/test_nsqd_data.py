@@ -4,8 +4,6 @@ import itertools
 import shutil
 import subprocess
 import sys
-import tarfile
-from pathlib import Path
 
 import pytest
 
@@ -14,28 +12,16 @@ from trio_nsqd.offline import nsqd_format
 from trio_nsqd.offline.nsqd_import import ORIGINALS
 
 from . import wire
+from .folders import files, unpack
 from .process import ANY_PORT, eventually, nsq_program, run
 
-DATA = Path(__file__).parent / "data"
 ORDERS = [b"order-%03d-" % number + b"x" * (number % 40) for number in range(120)]
 WAITING = [b"waiting-1", b"waiting-2"]
-
-
-def unpack(name, folder):
-    with tarfile.open(DATA / name) as archive:
-        for member in filter(tarfile.TarInfo.isfile, archive):
-            (path := folder / member.name).parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(archive.extractfile(member).read())
-    return folder
 
 
 @pytest.fixture
 def sample(tmp_path):
     return unpack("nsqd-data.tar.gz", tmp_path / "data")
-
-
-def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
 def depths(daemon):

@@ -11,7 +11,7 @@ from trio_nsqd.offline.check import Check
 from trio_nsqd.offline.repair import repair
 
 from . import wire
-from .fake_disk import FakeDisk
+from .folders import read_in, write_out
 
 SPILLED, JOURNALLED = wire.numbered(100, 1000), wire.numbered(20, 1000, 100)
 
@@ -20,19 +20,6 @@ SPILLED, JOURNALLED = wire.numbered(100, 1000), wire.numbered(20, 1000, 100)
 def folder(tmp_path):
     (tmp_path / SUBFOLDER).mkdir()
     return tmp_path / SUBFOLDER
-
-
-def write_out(disk, folder):
-    for name, data in disk.files.items():
-        (folder / name).write_bytes(disk._database if name == "state.db" else data)
-
-
-def read_in(folder):
-    disk = FakeDisk()
-    for path in folder.iterdir():
-        disk.put(path.name, [path.read_bytes()])
-    disk._database = (folder / "state.db").read_bytes()
-    return disk
 
 
 def verified(folder, mend=False):
