@@ -17,7 +17,7 @@ from trio_nsqd.protocol.replies import Delivery, Failure, Features, Reply
 
 DEFAULT_TIMEOUT = 30.0
 _CHECKS = 4  # for progress, in each period of patience
-_NOTHING_STORED = (" failed DRAINING", " failed DISK_FULL", " failed DISK_FAILED", "E_AUTH_FAILED ")
+_NOTHING_STORED = (" failed DRAINING", " failed DISK_FULL", "E_AUTH_FAILED ")
 
 
 class Sender:
