@@ -164,5 +164,5 @@ async def test_one_dead_letter_is_found_by_its_id_in_a_few_reads(idle_rig):
         await rig.restart()
         rig.disk.bytes_read = 0
         await rig.ok(f"POST /channel/dead/requeue?topic=t&channel=c&id={ids[index]}")
-        assert rig.disk.bytes_read < 64 * BLOCK_SIZE  # of over 500
+        assert rig.disk.bytes_read < 32 * BLOCK_SIZE  # of over 500
         assert wire.bodies(await rig.drain()) == wire.numbered(1, 400, index)

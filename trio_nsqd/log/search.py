@@ -47,15 +47,19 @@ async def _bisect(log: Log, low: int, high: int, timestamp: int) -> Mark | None:
 
 async def position_of_id(log: Log, id: int, low: int, first_from: Callable[[int], int]) -> int | None:
     """The position with that ID, if it is a candidate. `first_from` gives the first candidate from a position on."""
-    high = log.end
+    high, guess = log.end, -1
     while low < high:
-        middle = (low + high) // 2
+        # IDs are consecutive over long stretches, so one run mostly tells where it is. Every other step still halves.
+        guessing = low <= guess < high
+        middle, guess = guess if guessing else (low + high) // 2, -1
         if (candidate := first_from(middle)) >= high:
             high = middle
             continue
         run = await log.read(candidate)
         while not isinstance(run, Run) and (candidate := first_from(run.end)) < high:
             run = await log.read(candidate)  # judge lost messages by their successor
+        if isinstance(run, Run) and not guessing:
+            guess = run.first + id - run.first_id
         if not isinstance(run, Run) or id & SEQUENCE < run.first_id & SEQUENCE:
             high = middle
         elif 0 <= id - run.first_id < run.end - run.first:
