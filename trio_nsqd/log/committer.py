@@ -130,6 +130,7 @@ class Committer:
     async def run(self) -> None:
         while True:
             await self._work.wait()
+            self._task_has_work = True  # that ring may be an old one, from while the last commit ran
             while self._staged:
                 await self._gathering.wait(self._commit.watchers, self._work)
                 await self._commit_slowly()
