@@ -26,6 +26,11 @@ class Pipe:
     def readable(self):
         return bool(self.data or self.ended)
 
+    def put(self, data):
+        """Whether or not there is room."""
+        self.data += data
+        self.changed()
+
     def changed(self):
         self._changed.set()
         self._changed = trio.Event()
@@ -59,7 +64,7 @@ class MemoryStream(PromptStream):
     def __init__(self, incoming, outgoing):
         self.incoming, self.outgoing = incoming, outgoing
         self.shorten = lambda size: size  # how much of a send or a receive to do at once
-        self.direct_sends = 0
+        self.direct_sends = self.slow_sends = 0  # whole and without waiting, and through `send_all`
         self._number, self._closed = next(self._numbers), False
         self._sending, self._receiving = OneAtATime("sending"), OneAtATime("receiving")
 
@@ -70,13 +75,13 @@ class MemoryStream(PromptStream):
         pipe = self.outgoing
         size = 0 if pipe.ended or pipe.abandoned else min(len(data), max(pipe.room, 0))
         if size := size and self.shorten(size):
-            pipe.data += data[:size]
-            pipe.changed()
+            pipe.put(data[:size])
         return size
 
     def send_nowait(self, data):
-        self.direct_sends += 1
-        return self._put(data)
+        size = self._put(data)
+        self.direct_sends += 0 < size == len(data)
+        return size
 
     def receive_nowait(self, max_bytes):
         pipe = self.incoming
@@ -98,6 +103,7 @@ class MemoryStream(PromptStream):
 
     async def send_all(self, data):
         with self._sending:
+            self.slow_sends += 1
             data = memoryview(data)
             if not data and not self.outgoing.ended:
                 return await trio.lowlevel.checkpoint()

@@ -42,8 +42,8 @@ class ClientWire(Wire):
 class Client:
     """Reads in the background, once told to, and keeps what has come."""
 
-    def __init__(self, stream, scope):
-        self.wire, self.server_scope = ClientWire(stream), scope
+    def __init__(self, stream, scope, server_stream=None):
+        self.wire, self.server_scope, self.server_stream = ClientWire(stream), scope, server_stream
         self.replies, self.messages, self.closed = [], [], False
         self.answers_heartbeats = True
         self._buffer = bytearray()
@@ -141,6 +141,7 @@ class Rig:
         self.wall_offset = YEAR_2027
         self.node = None
         self.lending = True  # whether readers lend their handlers to a poller, as on Linux
+        self.expected_errors = ()  # with which the daemon may stop by itself; `error` then has the one
 
     def wall_ns(self):
         return round((trio.current_time() + self.wall_offset) * 1e6) * 1000
@@ -151,18 +152,22 @@ class Rig:
         return self
 
     async def _serve(self, task_status):
-        self._stopped = stopped = trio.Event()
+        self.stopped = stopped = trio.Event()
+        self.error = None
         self._selector = MemorySelector()
         node = open_node(self.options, self.disk, self.wall_ns, self._selector if self.lending else None)
         with trio.CancelScope() as self._scope:
-            async with node as (self.node, self._connections):
-                task_status.started()
-                await trio.sleep_forever()
+            try:
+                async with node as (self.node, self._connections):
+                    task_status.started()
+                    await trio.sleep_forever()
+            except self.expected_errors as error:
+                self.error = error
         stopped.set()
 
     async def stop(self):
         self._scope.cancel()
-        await self._stopped.wait()
+        await self.stopped.wait()
 
     async def restart(self, image=None, downtime=0, **options):
         """Cleanly, unless given the image of a crash."""
@@ -177,9 +182,9 @@ class Rig:
     async def cut_power(self, **options):
         await self.restart(self.disk.after_power_cut(), **options)
 
-    def dial(self, serve=serve_tcp, peer=LOCAL, lockstep=False):
+    def dial(self, serve=serve_tcp, peer=LOCAL, lockstep=False, capacities=()):
         """A client that does not read yet. With `lockstep`, the daemon's writes wait for it."""
-        ours, theirs = stream_pair(*((4096, 0) if lockstep else ()))
+        ours, theirs = stream_pair(*((4096, 0) if lockstep else capacities))
         self._selector.know(theirs)
         scope = trio.CancelScope()
 
@@ -188,7 +193,7 @@ class Rig:
                 await serve(node, theirs, peer)
 
         self._connections.start_soon(handle, self.node)
-        return Client(ours, scope)
+        return Client(ours, scope, theirs)
 
     def dial_http(self, peer=LOCAL, secure=False, lockstep=False):
         return self.dial(partial(serve_http, secure=secure), peer, lockstep).wire

@@ -7,6 +7,7 @@ import attrs
 
 CHECKPOINT = 1.0  # a crash may bring back what was finished within this
 SLACK = 0.003  # due times are rounded to whole ms
+TOPICS = {"plain": 0, "retained": 360_000, "brief": 3, "bounded": 0}  # and how many seconds each retains
 
 
 @attrs.define(eq=False)
@@ -14,10 +15,20 @@ class Published:
     body: bytes
     topic: str
     order: tuple  # the publisher, and its count
+    command: list = attrs.field(repr=False)  # it and the others of its MPUB
+    sent_at: float
     due: float
-    deferred: bool
     stored_at: float | None = None  # when an OK or a delivery showed it stored
     id: bytes | None = None
+
+    @property
+    def deferred(self):
+        return self.due > self.sent_at
+
+    def note_stored(self, now):
+        """A command is all or nothing, so one message speaks for the rest."""
+        for message in self.command:
+            message.stored_at = message.stored_at or now
 
 
 @attrs.define(eq=False)
@@ -54,6 +65,7 @@ class Topic:
     channels: dict = attrs.Factory(dict)
     paused: bool = False
     settings: dict = attrs.Factory(dict)
+    created: bool = False  # by a call of its own
     lossy: bool = False  # it has been told to drop messages at some time
 
 
@@ -81,6 +93,28 @@ class Model:
         for message in messages:
             channel.claims[message.body] = Claim(message, owed=not topic.lossy, not_before=message.due)
 
+    def replay(self, name, channel, since, now):
+        """A seek that ended by `now`. It only adds: what is unfinished stays as it is."""
+        topic = self.topics[name]
+        channel.replayed = True
+        for message in topic.handed_off:
+            claim = channel.claims.get(message.body)
+            if not (claim and claim.owed) and (message.stored_at or now) > since - SLACK:
+                owed = message.sent_at > since + SLACK and self._is_retained(message, now) and not topic.lossy
+                channel.claims[message.body] = Claim(message, owed=owed, not_before=message.due)
+
+    def _is_retained(self, message, now):
+        """Surely. A delay, however long, keeps a message for as long as a channel waits for it."""
+        claims = (channel.claims.get(message.body) for channel in self.topics[message.topic].channels.values())
+        awaited = message.due > now + SLACK and any(claim and claim.owed for claim in claims)
+        retain = TOPICS[message.topic]
+        return retain > 0 and (awaited or message.sent_at + retain > now + SLACK)
+
+    def skip(self, channel, before, now):
+        """A seek that ended by `now` dropped the ready messages that were published before then."""
+        for claim in channel.claims.values():
+            claim.owed &= claim.message.sent_at > before + SLACK or claim.not_before > now + SLACK
+
     def make_lossy(self, name):
         topic = self.topics[name]
         topic.lossy = True
@@ -104,7 +138,8 @@ class Model:
             # A batch is split among consumers, so a share that one never got comes after the others' shares.
             assert number > latest or when <= channel.lost_consumer_at, f"{frame} is out of order"
             channel.latest[consumer, publisher] = number, now
-        message.id, message.stored_at = frame.id, message.stored_at or now
+        message.id = frame.id
+        message.note_stored(now)
         claim.holder, claim.not_before, claim.attempts, claim.seen = consumer, now + timeout, frame.attempts, True
         return claim
 
@@ -117,10 +152,16 @@ class Model:
             claim.holder, claim.not_before = None, now + (delay or 0) * in_time
 
     def released(self, topic, name, consumer, now):
-        self.topics[topic].channels[name].lost_consumer_at = now
-        for claim in self.claims():
+        channel = self.topics[topic].channels[name]
+        channel.lost_consumer_at = now
+        for claim in channel.claims.values():
             if claim.holder is consumer:
                 claim.holder, claim.not_before = None, -math.inf
+
+    def closing(self, consumer):
+        """What it gives back after its CLS may not count as an attempt."""
+        for frame, claim in consumer.holding:
+            claim.attempts = min(claim.attempts, frame.attempts - 1)
 
     def interrupted(self):
         """Where attempts are limited, one that the daemon itself cut short is given back."""
@@ -140,7 +181,8 @@ class Model:
 
     def check_counts(self, stats):
         """`stats` is /stats' topics by name, taken while no publish is under way."""
-        assert {name for name, topic in self.topics.items() if topic.channels} <= set(stats)
+        for name, topic in self.topics.items():
+            assert name in stats or not (topic.created or any(m.stored_at for m in topic.waiting)), f"{name} is gone"
         for name, figures in stats.items():
             topic = self.topics[name]
             stored = sum(message.stored_at is not None for message in topic.waiting)
@@ -148,7 +190,7 @@ class Model:
             assert figures["paused"] == topic.paused
             assert topic.settings.items() <= figures.items()
             channels = {c["channel_name"]: c for c in figures["channels"] if "#" not in c["channel_name"]}
-            assert set(channels) == set(topic.channels)
+            assert set(channels) == set(topic.channels), f"{name} has the channels {[*channels]}"
             for channel_name, channel in topic.channels.items():
                 counts, claims = channels[channel_name], channel.claims.values()
                 least, most = sum(c.required for c in claims), sum(c.finished_at is None for c in claims)
