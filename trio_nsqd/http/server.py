@@ -1,5 +1,6 @@
 """One HTTP connection's life."""
 
+import math
 from collections import deque
 
 import trio
@@ -77,6 +78,12 @@ class _Connection:
         if abs(deadline - self._deadline) > 1:  # moving a deadline costs more than a small request
             self._scope.deadline = self._deadline = deadline
 
+    async def _untimed(self, wait: Wait) -> None:
+        """Wait for memory or the disk. The client's time stands still."""
+        left, self._scope.deadline = self._deadline - trio.current_time(), math.inf
+        await wait()
+        self._scope.deadline = self._deadline = trio.current_time() + left
+
     def _evict(self) -> None:
         logger.warning(
             "client %s: dropped, having stalled in a large request or reply while memory was short", self._peer
@@ -142,16 +149,14 @@ class _Connection:
                 await trio.lowlevel.checkpoint()
             if size := routes.expected_size(self._node, request):
                 self._claim.hold(0)
-                await self._claim.wait()
+                await self._untimed(self._claim.wait)
             self._claim.reserve(size + len(request.body))
             self._expect(request, await routes.respond(self._node, request))
             del request
         await self._send_replies()
         self._claim.hold(reader.buffered)
         if self._claim.size and self._claim.must_wait:
-            self._scope.deadline = float("inf")  # the wait is ours, not the client's
-            await self._claim.wait()
-            self._scope.deadline = self._deadline = max(self._deadline, trio.current_time() + REQUEST_TIMEOUT / 4)
+            await self._untimed(self._claim.wait)
         if reader.take_continue():
             await self._wire.send(b"HTTP/1.1 100 Continue\r\n\r\n")
 
@@ -160,7 +165,7 @@ class _Connection:
         while self._unanswered:
             if not (replies := memoryview(self._take_replies())):
                 self._claim.reserve(0)  # the committer counts those bodies now
-                await self._committed.wait()
+                await self._untimed(self._committed.wait)
             for at in range(0, len(replies), _SEND_SIZE):
                 self._claim.hold(len(replies), progress=True)
                 await self._wire.send(replies[at : at + _SEND_SIZE])

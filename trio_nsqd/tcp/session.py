@@ -116,6 +116,8 @@ class Session:
         """Do what `receive` said must be waited for, and run the commands behind it. The client's time stands still."""
         while wait:
             self.heard = math.inf
+            # Only a wait for the client to read may count as its stalling.
+            (self._claim.hold if wait == self._pump.flush else self._claim.reserve)(self._parser.buffered)
             await wait()
             await trio.lowlevel.checkpoint_if_cancelled()  # a publish may have failed meanwhile
             self.heard = self._clock.read().seconds
