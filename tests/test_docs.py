@@ -14,6 +14,8 @@ from trio_nsqd.cli.main import COMMANDS
 from trio_nsqd.http.routes import ROUTES
 from trio_nsqd.options import FLAGS
 
+from .process import program
+
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
@@ -27,6 +29,11 @@ def test_examples(page, spawn, tmp_path):
     """Each `$` line runs against a daemon, in order. `...` in its output stands for anything."""
     daemon = spawn()
     text = PAGES[page].replace("127.0.0.1:4150", daemon.tcp).replace("127.0.0.1:4151", daemon.http)
+    for port in (4251, 4351):  # further nodes
+        if f"127.0.0.1:{port}" in text:
+            text = text.replace(f"127.0.0.1:{port}", spawn(data=tmp_path / str(port)).http)
+    if "$ jq" in text:
+        program("jq")
     env = os.environ | {"TRIO_NSQD_NSQD_TCP_ADDRESS": daemon.tcp, "TRIO_NSQD_NSQD_HTTP_ADDRESS": daemon.http}
     env |= {"PATH": f"{Path(sys.executable).parent}:{env['PATH']}", "no_proxy": "127.0.0.1"}
     for source in blocks(text, "python"):

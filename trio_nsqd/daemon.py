@@ -20,6 +20,7 @@ from trio_nsqd.integrations.statsd import push_statsd
 from trio_nsqd.integrations.web import MOST_CONNECTIONS, Web
 from trio_nsqd.log.store import Store, open_store
 from trio_nsqd.logs import logger, set_level
+from trio_nsqd.model.declared import parse_topics
 from trio_nsqd.net.certificates import check_tls_files
 from trio_nsqd.net.listeners import Acceptor, Handler, address_of, listen
 from trio_nsqd.net.poller import Epoll, Inlet, Poller, Selector
@@ -48,7 +49,7 @@ class Daemon:
         self.https_address: str = addresses.get("https", "")
 
     def reload(self, options: Options) -> None:
-        """Take new certificates, log level and lookupd addresses. On StartupError, nothing has changed."""
+        """Take new certificates, log level, lookupd addresses and topics. On StartupError, nothing has changed."""
         self._node.reload(options)
 
     def drain(self) -> None:
@@ -57,7 +58,7 @@ class Daemon:
 
     @property
     def draining(self) -> bool:
-        return self._node.broker.draining
+        return self._node.drain_requested.is_set()
 
     async def wait_drained(self, report: Callable[[int], None] = lambda unfinished: None) -> None:
         """Return once a drain has been asked for, by any means, and nothing is unfinished."""
@@ -168,6 +169,7 @@ async def open_daemon(
     if options.log_level != "info":  # else the logger's level is the program's business
         set_level(options.log_level)
     check_tls_files(options)  # a start that is going to fail must not import nsqd's data first
+    parse_topics(options.topics)
     with ungrouped():
         async with AsyncExitStack() as stack:
             folder = stack.enter_context(open_folder(options.data_path))

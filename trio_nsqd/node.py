@@ -3,6 +3,7 @@
 import gc
 import math
 import resource
+import secrets
 import socket
 import sys
 from collections.abc import Iterator, Mapping
@@ -16,10 +17,12 @@ from msgspec import UNSET
 
 from trio_nsqd import logs
 from trio_nsqd.broker.broker import Broker
+from trio_nsqd.broker.move import Move
 from trio_nsqd.integrations.auth import Authority
 from trio_nsqd.integrations.lookupd import Lookupds
 from trio_nsqd.integrations.web import Web
 from trio_nsqd.logs import logger
+from trio_nsqd.model.declared import parse_topics
 from trio_nsqd.model.statistics import ClientStatistics, NodeStatistics
 from trio_nsqd.net.certificates import server_context
 from trio_nsqd.net.poller import Inlet
@@ -47,6 +50,8 @@ class Node:
         self.ports = ports  # by listener; one on a unix socket has none
         self.hostname = socket.gethostname()
         self.start_time = self.clock.read().wall_ms // 1000
+        self.run_id = secrets.token_hex(16)  # by which two addresses can be told to be one node
+        self.move = Move(broker)
         self.clients: dict[Client, None] = {}
         self.drain_requested = trio.Event()
         self._counting = trio.Lock()
@@ -69,6 +74,7 @@ class Node:
         self.lookupds = Lookupds(nursery, broker, web, identity)
         self.lookupds.follow(options.lookupd_tcp_addresses)
         broker.join(self.lookupds)
+        broker.declare(parse_topics(options.topics))
 
     @contextmanager
     def listing(self, client: Client) -> Iterator[None]:
@@ -102,9 +108,10 @@ class Node:
         self.lookupds.follow(self.options.lookupd_tcp_addresses)
 
     def reload(self, new: Options) -> None:
-        """Take certificates, log level and lookupd addresses from `new`: all, or on StartupError none."""
+        """Take certificates, log level, lookupd addresses and topics from `new`: all, or on StartupError none."""
         files = {"tls_cert": new.tls_cert, "tls_key": new.tls_key, "tls_root_ca_file": new.tls_root_ca_file}
-        options = attrs.evolve(self.options, **files)  # type: ignore[arg-type]
+        options = attrs.evolve(self.options, topics=new.topics, **files)  # type: ignore[arg-type]
+        declared = parse_topics(new.topics)
         tls = server_context(options)
         if (tls is None) != (self.tls is None):
             raise StartupError("turning TLS on or off takes a restart")
@@ -112,12 +119,13 @@ class Node:
         self.options, self.tls = options, tls
         self.set_log_level(new.log_level)
         self.set_lookupds(new.lookupd_tcp_addresses)
+        self.broker.declare(declared)
         current = attrs.asdict(self.options)
         if others := [name for name, value in attrs.asdict(new).items() if value != current[name]]:
             logger.warning("these changes take a restart: %s", ", ".join(others))
 
     def drain(self) -> None:
-        if not self.broker.draining:
+        if not self.drain_requested.is_set():  # a move also refuses publishes, but does not stop the daemon
             logger.info("draining: refusing publishes, and stopping once consumers have finished")
             self.broker.drain()
             self.drain_requested.set()

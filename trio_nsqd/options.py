@@ -3,7 +3,7 @@
 import hashlib
 import socket
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, get_args
 
 import attrs
@@ -103,7 +103,9 @@ def _from_flags(_: type, fields: "list[attrs.Attribute[Any]]") -> "list[attrs.At
     """Give each field the converter and the names that its `Flag` annotation implies."""
     result = []
     for field in fields:
-        flag = get_args(field.type)[1]
+        if not isinstance(flag := get_args(field.type)[1], Flag):
+            result.append(field)
+            continue
         flag = attrs.evolve(flag, name=flag.name or field.name.replace("_", "-"), key=flag.key or field.name)
         converter = _converter(field.name, flag, optional=field.default is None)
         result.append(field.evolve(converter=converter, metadata={"flag": flag}))
@@ -243,6 +245,9 @@ class Options:
     worker_id: Annotated[bool, Flag(SWITCH, f"{_NO_EFFECT} use --node-id.")] = False
     # fmt: on
 
+    # The config file's [topics.NAME] tables, which have no flag
+    topics: Mapping[str, Any] = attrs.field(factory=dict, hash=False)
+
     @property
     def public(self) -> bool:
         """Whether other hosts are meant to reach this node, so that listeners default to every interface."""
@@ -261,6 +266,11 @@ class Options:
         return self.max_req_timeout if self.max_defer_timeout is None else self.max_defer_timeout
 
     @property
+    def max_load_size(self) -> int:
+        """The largest body for /load: a few MB of lines, and one of a message whose every byte JSON must escape."""
+        return (4 << 20) + 6 * self.max_msg_size
+
+    @property
     def tcp_needs_tls(self) -> bool:
         return self.tls_required != "false" or bool(self.tls_client_auth_policy)
 
@@ -269,4 +279,4 @@ class Options:
         return self.tcp_needs_tls and self.tls_required != "tcp-https"
 
 
-FLAGS: dict[str, Flag] = {field.name: field.metadata["flag"] for field in attrs.fields(Options)}
+FLAGS: dict[str, Flag] = {field.name: field.metadata["flag"] for field in attrs.fields(Options) if field.metadata}

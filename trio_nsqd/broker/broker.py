@@ -22,6 +22,7 @@ from trio_nsqd.log.sink import JournalSink, Sink
 from trio_nsqd.log.spiller import Spiller
 from trio_nsqd.log.store import Store, StoredTopic
 from trio_nsqd.logs import logger
+from trio_nsqd.model.declared import Declared
 from trio_nsqd.model.statistics import DROP_CAUSES, DiskStatistics, TopicStatistics
 from trio_nsqd.options import Options
 from trio_nsqd.protocol import names
@@ -58,6 +59,7 @@ class Broker:
         )
         self._listener = Listener(self._announce, lambda name: self.delete_topic(self.topics[name]), self._watch_ids)
         self._directory: Directory | None = None
+        self._declared: dict[str, Declared] = {}
         self._by_number: dict[int, Topic] = {}  # with those that are deleted, until their files are
         self._spiller = Spiller(self._journal, store.files, self)
         self._background = None
@@ -133,12 +135,25 @@ class Broker:
             if self._directory and self._directory.configured:
                 topic.set_awaiting_channels(True)
                 self._nursery.start_soon(self._create_known_channels, topic, self._directory)
+            if name in self._declared:
+                topic.declare(self._declared[name])
         return self.topics[name]
+
+    def declare(self, declared: dict[str, Declared]) -> None:
+        """Make and set up what the config file names: now, and again if it is deleted and comes back."""
+        before, self._declared = self._declared, declared
+        for name in [*declared, *(before.keys() & self.topics.keys() - declared.keys())]:
+            self.topic(name).declare(declared.get(name, Declared()))
+
+    def check_accepting(self) -> None:
+        """Raises Refused if it takes no more messages."""
+        if self.draining:
+            raise Refused("DRAINING", "this node is draining")
 
     def publish(self, name: str, bodies: list[Bytes], size: int, delay: float) -> Commit:
         """Stage `bodies`, all or none. Their OK is due when the result is done, unless it has an error."""
         if self.draining:
-            raise Refused("DRAINING", "this node is draining")
+            self.check_accepting()
         return (self.topics.get(name) or self.topic(name)).publish(bodies, size, delay)
 
     def count_refusal(self, name: str, messages: int) -> None:

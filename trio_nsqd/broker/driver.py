@@ -156,6 +156,10 @@ class ChannelDriver:
         self._channel.add_backlogs(backlogs)
         self.changed()
 
+    def place(self, ready: Backlog, apart: list[int], now: Instant) -> None:
+        self._channel.place(ready, apart, now)
+        self.changed()
+
     def snapshot(self, changes: Changes, follows: list[tuple[int, int]] | None) -> None:
         """Add its rows that changed."""
         self._dirty = False
@@ -222,6 +226,14 @@ class ChannelDriver:
         return self._channel.touch(consumer, ids, self._clock.read())
 
     # For operators
+
+    @property
+    def paused(self) -> bool:
+        return self._channel.paused
+
+    def hold_back(self, until: float) -> None:
+        self._channel.hold_back(until)
+        self._schedule(self)
 
     def set_paused(self, paused: bool) -> None:
         self._channel.set_paused(paused)

@@ -71,7 +71,7 @@ class Seek:
         logs = self.topic.logs
         if self.target == "latest":
             return [(log.end, log.bytes) for log in logs]
-        foreign = {part.end for part in self.topic.reserved if part.owner != self.channel.name}
+        foreign = self.topic.foreign_to(self.channel.name)
         while True:
             marks = [await first_since(log, 0 if self.target == "earliest" else self.target, foreign) for log in logs]
             if all(position >= log.start for (position, _), log in zip(marks, logs, strict=True)):
@@ -82,7 +82,7 @@ class Seek:
         log, (start, bytes_before) = self.topic.logs[lane], mark
         withheld = Backlog() if self.channel.watching else self.topic.withheld(lane)
         end, size = withheld.start(log.end), log.bytes - bytes_before - withheld.bytes
-        foreign = [part for part in self.topic.reserved if part.owner != self.channel.name]
+        foreign = [part for part in self.topic.reserved if not part.is_for(self.channel.name)]
         for part in foreign:
             size -= (
                 part.bytes * spans.count(spans.clip([(part.start, part.end)], start, end)) // (part.end - part.start)

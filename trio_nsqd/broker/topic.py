@@ -1,7 +1,8 @@
 """A topic: two logs that publishers append to, and the channels that read them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from heapq import merge
 
@@ -16,16 +17,19 @@ from trio_nsqd.broker.services import Services
 from trio_nsqd.channel.backlog import Backlog
 from trio_nsqd.channel.latency import summarise
 from trio_nsqd.channel.waiting import Waiting
+from trio_nsqd.log import loaded
 from trio_nsqd.log.committer import Commit, Committer, Refused
+from trio_nsqd.log.loaded import LoadedBatch, Parcel
 from trio_nsqd.log.reader import Reader
 from trio_nsqd.log.segments import Plan
 from trio_nsqd.log.store import StoredTopic
 from trio_nsqd.logs import logger
 from trio_nsqd.model import rows, spans
+from trio_nsqd.model.declared import Declared
 from trio_nsqd.model.entries import position_of
 from trio_nsqd.model.instant import Instant
 from trio_nsqd.model.lanes import LANE_LENGTH, Lanes
-from trio_nsqd.model.rows import Changes, Reserved, SavedChannel, TopicRow
+from trio_nsqd.model.rows import Changes, ChannelRow, Reserved, SavedChannel, TopicRow
 from trio_nsqd.model.run import Gap
 from trio_nsqd.model.settings import Overrides, TopicSettings, resolve
 from trio_nsqd.model.spans import Span
@@ -58,6 +62,7 @@ class Topic:
         self.paused, self.overrides, self.reserved = row.paused, row.settings, row.reserved
         self.awaiting_channels = row.awaiting_channels  # nsqlookupd may know of some: hold the hand-off
         self.deleted = False
+        self.declared = Declared()
         self.settings = resolve(TopicSettings, services.options, self.overrides)
         self.channels: dict[str, ChannelDriver] = {}
         self._services, self._listener, self._committer = services, listener, committer
@@ -115,6 +120,29 @@ class Topic:
             if self.ephemeral or self.settings.max_bytes:
                 self._trim()
 
+    # Loading
+
+    def load(self, parcel: Parcel) -> Commit:
+        """Like `publish`. The channels that it names must be on disk."""
+        size = sum(map(len, parcel.bodies))
+        if self.settings.max_bytes:
+            self._check_cap(parcel.bodies, size)
+        log = self.logs.deferred if parcel.dues else self.logs.immediate
+        return self._committer.stage_load(log, self._committed, parcel, size, partial(self._loaded, size))
+
+    def _loaded(self, size: int, batches: list[LoadedBatch]) -> None:
+        start, end, now = batches[0].first, batches[-1].end, self._clock.read()
+        if not (shares := loaded.shares(batches, now.epoch)):
+            return self._committed(start, end, size)
+        self._message_count += end - start
+        self._message_bytes += size
+        rows.reserve(self.reserved, loaded.reservation(batches, shares))
+        self.changed()
+        for name, channel in self.channels.items():
+            channel.changed()  # or its row, which follows the log, would take in all of these
+            if share := shares.get(name):
+                channel.place(Backlog(share.spans, share.bytes), share.entries, now)
+
     # Its own backlog
 
     @property
@@ -134,7 +162,7 @@ class Topic:
 
     def foreign_to(self, channel: str) -> list[Span]:
         """The positions that a seek must not give to that channel."""
-        return [(part.start, part.end) for part in self.reserved if part.owner != channel]
+        return [(part.start, part.end) for part in self.reserved if not part.is_for(channel)]
 
     def _reconsider(self) -> None:
         """Start or stop handing off, after any change to what decides that."""
@@ -187,6 +215,37 @@ class Topic:
         self.awaiting_channels = awaiting
         self._reconsider()
 
+    @contextmanager
+    def holding_back(self) -> Iterator[None]:
+        """Channels made within it all inherit the topic's backlog, not just the first. It must not span an await."""
+        if not self.depth:
+            yield
+            return
+        before = self.awaiting_channels
+        self.set_awaiting_channels(True)
+        try:
+            yield
+        finally:
+            self.set_awaiting_channels(before)
+
+    def declare(self, declared: Declared) -> None:
+        """Take what the config file says. A setting that it no longer names keeps its value."""
+        self.declared = declared
+        if declared.settings:
+            self.configure(self.overrides | declared.settings)
+        with self.holding_back():
+            for name, settings in declared.channels.items():
+                channel = self.channel(name)
+                channel.configure(channel.overrides | settings)
+
+    def remove(self, sizes: Mapping[int, int], cause: str) -> int:
+        """Drop those that it has not handed off of some nearby positions, given with their sizes. Returns how many."""
+        low, high = min(sizes), max(sizes) + 1
+        for start, end in self._backlogs.at(low).between(low, high):
+            for first, last in spans.of_positions(at for at in range(start, end) if at in sizes):
+                rows.reserve(self.reserved, Reserved(first, last, sum(map(sizes.__getitem__, range(first, last)))))
+        return self._waiting.remove(sizes, cause)
+
     def configure(self, overrides: Overrides) -> None:
         self.overrides, self.settings = overrides, resolve(TopicSettings, self._options, overrides)
         for channel in self.channels.values():
@@ -218,7 +277,8 @@ class Topic:
     def channel(self, name: str, *, watching: bool = False) -> ChannelDriver:
         """Find it or make it. The first inherits the topic's backlog."""
         if name not in self.channels:
-            channel = self._add(name, SavedChannel(), watching=watching)
+            saved = SavedChannel(ChannelRow(settings=self.declared.settings_of(name)))
+            channel = self._add(name, saved, watching=watching)
             if channel.durable:
                 self._created_in[name] = self._checkpoints.next
             logger.info("%s created", channel.label)
@@ -240,7 +300,7 @@ class Topic:
         self._watchers.pop(channel.name, None)
         self._created_in.pop(channel.name, None)
         self._changed_channels.pop(channel, None)
-        self.reserved = [attrs.evolve(r, owner=None) if r.owner == channel.name else r for r in self.reserved]
+        self.reserved = [part.without(channel.name) for part in self.reserved]
         channel.close()
         logger.info("%s deleted", channel.label)
         self._listener.channel_exists(self.name, channel.name, False)

@@ -44,13 +44,14 @@ class Window(NamedTuple):
 
 
 async def next_window(
-    logs: Lanes[Log], holders: Iterable[Holder], states: Collection[State], start: int, end: int
+    logs: Lanes[Log], holders: Sequence[Holder], states: Collection[State], start: int, end: int
 ) -> Window | None:
     """The first window between those positions that may have messages in those states. Raises OSError."""
     if (start := min((holder.first_from(start, states) for holder in holders), default=END)) >= end:
         return None
     found = await logs.at(start).read(start, READ_AHEAD if end > start + 1 else 0)
-    return Window(found, start, min(found.end, start + SLICE, end))
+    length = min(SLICE, 4 * SLICE // len(holders) + 1)  # the work is for each message of each holder
+    return Window(found, start, min(found.end, start + length, end))
 
 
 async def find_id(logs: Lanes[Log], holder: Holder, states: Collection[State], id: int) -> int | None:

@@ -29,6 +29,8 @@ class Backlog:
         spans.extend(self.spans, start, end)
 
     def add_all(self, other: "Backlog") -> None:
+        if self.spans and other.spans and other.spans[0] < self.spans[-1]:  # a load went past a paused topic
+            return self.replace(Backlog([*self.spans, *other.spans], self.bytes + other.bytes))
         for start, end in other.spans:
             self.add(start, end, 0)
         self.bytes += other.bytes

@@ -18,7 +18,7 @@ A message is in exactly one state, until it is finished or dropped.
     finished    Nowhere, but the log may      ready       `replay`
                 retain it
 
-`remove` drops a message in any state.
+`place` adds a message in any state but in flight, and `remove` drops one in any.
 
 Calls only change states. Whoever drives the channel then calls `advance`, which delivers, and calls `expire` at
 `next_deadline`.
@@ -79,6 +79,7 @@ class Channel:
         self._waiting = Waiting(source, on_drop, saved.row.backlog, saved.row.replayed_at)
         self._backlogs, self._held = self._waiting.backlogs, self._waiting.held
         self._flight = Flight()
+        self._held_back_until = -math.inf
         self._dealer = Dealer(source, self._waiting, self._flight, timestamps=latency is not None)
         self._stale_pages = [number for number in saved.pages if number < 0]
         self.would_gain_by_waiting = self._dealer.would_gain_by_waiting
@@ -101,6 +102,10 @@ class Channel:
 
     def set_paused(self, paused: bool) -> None:
         self.paused = paused
+
+    def hold_back(self, until: float) -> None:
+        """Deliver nothing before then. Unlike a pause, it is not stored."""
+        self._held_back_until = until
 
     # What it holds
 
@@ -182,6 +187,15 @@ class Channel:
         for own, given in zip(self._backlogs, backlogs, strict=True):
             own.add_all(given)
             self.message_count += given.count
+
+    def place(self, ready: Backlog, apart: list[int], now: Instant) -> None:
+        """Take loaded messages: plain ready ones, and the entries of the rest."""
+        self._backlogs.immediate.add_all(ready)
+        if ready.count and self._rules.ttl_ms:  # their timestamps may be old, but their wait here begins now
+            self._waiting.note_replay(now)
+        for state in (READY, DEFERRED, DEAD):
+            self._held.add([entry for entry in apart if state_of(entry) == state], state)
+        self.message_count += ready.count + len(apart)
 
     # Consumers come and go
 
@@ -285,7 +299,9 @@ class Channel:
         if ttl_ms := self._rules.ttl_ms:
             fresh, again = self._waiting.expire(ttl_ms, now)
             deadline = min(deadline, again)
-        if fresh and not self.paused and self._dealer.deal(leases, ttl_ms, now):
+        if now.seconds < self._held_back_until:
+            deadline = min(deadline, self._held_back_until)
+        elif fresh and not self.paused and self._dealer.deal(leases, ttl_ms, now):
             deadline = now.seconds
         if leases:
             self.changed = True

@@ -10,9 +10,10 @@ from itertools import chain, repeat
 from typing import Any
 
 from trio_nsqd.channel.lease import Consumer, Lease
-from trio_nsqd.channel.pages import PAGE_SIZE, Pages
+from trio_nsqd.channel.pages import Pages
 from trio_nsqd.model.entries import IN_FLIGHT, position_of
 from trio_nsqd.model.lanes import END
+from trio_nsqd.model.rows import PAGE_SIZE
 
 _NONES = repeat(None)
 

@@ -7,7 +7,7 @@ from heapq import merge
 from itertools import chain, islice
 
 from trio_nsqd.channel.orders import DeferredHeap, ReadyQueue
-from trio_nsqd.channel.pages import PAGE_SIZE, Pages
+from trio_nsqd.channel.pages import Pages
 from trio_nsqd.model.entries import (
     DEAD,
     DEFERRED,
@@ -21,6 +21,7 @@ from trio_nsqd.model.entries import (
     total_size,
 )
 from trio_nsqd.model.lanes import END
+from trio_nsqd.model.rows import PAGE_SIZE
 from trio_nsqd.model.spans import Span
 
 _SWEPT_PER_REMOVAL = 6

@@ -4,10 +4,10 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
+from trio_nsqd.model.rows import PAGE_SIZE
+
 K = TypeVar("K")
 V = TypeVar("V")
-
-PAGE_SIZE = 128  # positions; it is part of the stored format
 
 
 class Pages(Generic[K, V]):

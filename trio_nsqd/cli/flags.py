@@ -15,6 +15,7 @@ import typer
 
 from trio_nsqd import values
 from trio_nsqd.logs import logger
+from trio_nsqd.model.declared import parse_topics
 from trio_nsqd.options import DURATION, FLAGS, PERIOD, Flag, OptionError, Options, StartupError
 
 _BY_NAME = {flag.name: name for name, flag in FLAGS.items()}
@@ -120,12 +121,19 @@ def _read_toml(path: str) -> dict[str, object]:
 def _read_config(path: str, warn: Warn) -> dict[str, _Given]:
     given = {}
     for key, value in _read_toml(path).items():
+        if key == "topics":
+            try:
+                parse_topics(value)
+            except StartupError as error:
+                raise UsageError(f"{path}: {error}") from None
+            given[key] = _Given(f"{key} in {path}", value)
+            continue
         if name := _BY_KEY.get(key):
             given[name] = _Given(f"{key} in {path}", _from_config(FLAGS[name], value))
             continue
         name = _BY_NAME.get(key.lower().replace("_", "-")) or _BY_KEY.get(key.lower().replace("-", "_"))
         if not name:
-            raise UsageError(f"{path}: {_unknown('key', key, _BY_KEY)}")
+            raise UsageError(f"{path}: {_unknown('key', key, [*_BY_KEY, 'topics'])}")
         # nsqd ignores a dashed key, and its own example once had one. But that must not leave a node unprotected.
         if "-" not in key or name.startswith(("tls_", "auth_")):
             raise UsageError(f"{path}: unknown key {key}; did you mean {FLAGS[name].key}?")
@@ -177,7 +185,8 @@ def load(
     """A flag beats a variable, which beats the config file. Raises UsageError or StartupError."""
     config = config or environ.get(variable("config"))
     given = (_read_config(config, warn) if config else {}) | _read_variables(environ, warn) | _read_flags(flags, warn)
-    settings: dict[str, Any] = {name: _within_ceiling(FLAGS[name], given[name], warn) for name in given}
+    settings: dict[str, Any] = {name: each.value for name, each in given.items()}
+    settings |= {name: _within_ceiling(FLAGS[name], given[name], warn) for name in given if name in FLAGS}
     try:
         return Options(**settings)
     except OptionError as error:

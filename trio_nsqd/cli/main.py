@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from trio_nsqd.cli import data, flags, operate, pub, stat, tail, unit
+from trio_nsqd.cli import data, flags, operate, pub, stat, tail, transfer, unit
 from trio_nsqd.cli.flags import UsageError
 from trio_nsqd.cli.target import ToolError
 from trio_nsqd.logs import printable
@@ -28,6 +28,9 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "dead": operate.dead,
     "discard": operate.discard,
     "seek": operate.seek,
+    "dump": transfer.dump,
+    "load": transfer.load,
+    "move": transfer.move,
     "check": data.check,
     "export": data.export,
     "systemd": unit.systemd,

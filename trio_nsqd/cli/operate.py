@@ -4,18 +4,21 @@ import base64
 import json
 import math
 import sys
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Annotated, Any
 
+import attrs
 import typer
 
 from trio_nsqd import values
-from trio_nsqd.cli.api import call
+from trio_nsqd.cli.api import Api, Refusal, call, open_target
+from trio_nsqd.cli.cluster import Cluster, Lookupds
 from trio_nsqd.cli.flags import UsageError
 from trio_nsqd.cli.tail import for_terminal
-from trio_nsqd.cli.target import Target, tool
+from trio_nsqd.cli.target import TIMEOUT, Target, ToolError, tool
 
 TopicName = Annotated[str, typer.Argument(metavar="TOPIC")]
 ChannelName = Annotated[str, typer.Argument(metavar="CHANNEL")]
@@ -37,22 +40,40 @@ def _line(message: dict[str, Any], with_state: bool) -> str:
     return f"{message['id']} {_time(message['timestamp'])}{state} attempts={message['attempts']}{due} {body}"
 
 
-async def _show(target: Target, path: str, limit: int | None, every: bool, as_json: bool, **query: object) -> None:
-    """Print page after page of a peek."""
-    if every and limit:
-        raise UsageError("give one of --all and --limit")
-    wanted, shown, after = math.inf if every else limit or 10, 0, None
-    line = json.dumps if as_json else partial(_line, with_state=query.get("state") == "any")
-    while shown < wanted:
-        page = await call(target, "GET", path, **query, limit=min(wanted - shown, _PAGE), after=after)
-        if messages := page["messages"]:
-            print("\n".join(map(line, messages)))
-        shown, after = shown + len(messages), page["next"]
-        if after is None:
-            break
-    if after is not None:
-        print(f"there are more than these {shown}: --all shows them", file=sys.stderr)
-    elif not shown:
+@attrs.frozen
+class _Listing:
+    """How much of a peek to print, and how."""
+
+    limit: int | None
+    every: bool
+    as_json: bool
+
+    def __attrs_post_init__(self) -> None:
+        if self.every and self.limit:
+            raise UsageError("give one of --all and --limit")
+
+    async def show(self, api: Api, path: str, *, name_node: bool = False, **query: object) -> int:
+        """Print page after page. Returns how many messages."""
+        wanted, shown, after = math.inf if self.every else self.limit or 10, 0, None
+        node = api.address if name_node else None
+        while shown < wanted:
+            page = await api.call("GET", path, None, **query, limit=min(wanted - shown, _PAGE), after=after)
+            if messages := page["messages"]:
+                print("\n".join(self._format(message, node, query.get("state") == "any") for message in messages))
+            shown, after = shown + len(messages), page["next"]
+            if after is None:
+                return shown
+        print(f"there are more than these {shown}{f' on {node}' if node else ''}: --all shows them", file=sys.stderr)
+        return shown
+
+    def _format(self, message: dict[str, Any], node: str | None, with_state: bool) -> str:
+        if self.as_json:
+            return json.dumps(message | {"node": node} if node else message)
+        return f"{node} {_line(message, with_state)}" if node else _line(message, with_state)
+
+
+def _say_if_none(shown: int) -> None:
+    if not shown:
         print("no messages", file=sys.stderr)
 
 
@@ -79,9 +100,9 @@ async def peek(
     path = "/topic/peek" if channel is None else "/channel/peek"
     if state is None and channel is not None and (id, contains) != (None, None):
         state = "any"
-    await _show(
-        target, path, limit, every, as_json, topic=topic, channel=channel, state=state, id=id, contains=contains
-    )
+    async with open_target(target) as api:
+        show = partial(_Listing(limit, every, as_json).show, api, path)
+        _say_if_none(await show(topic=topic, channel=channel, state=state, id=id, contains=contains))
 
 
 @tool
@@ -104,18 +125,51 @@ async def dead(
     limit: Limit = None,
     every: Every = False,
     as_json: AsJson = False,
+    lookupds: Lookupds = None,
 ) -> None:
     """Show a channel's dead letters, or requeue or discard them."""
-    if requeue != empty:
-        if limit or every or as_json:
-            raise UsageError("--limit, --all and --json only show: --requeue and --empty act on all, or on one --id")
-        path, done = ("/channel/dead/requeue", "requeued") if requeue else ("/channel/dead/empty", "discarded")
-        answer = await call(target, "POST", path, topic=topic, channel=channel, id=id)
-        print(f"{done} {answer['count']}")
-    elif requeue or id is not None:
+    if requeue != empty and (limit or every or as_json):
+        raise UsageError("--limit, --all and --json only show: --requeue and --empty act on all, or on one --id")
+    if requeue == empty and (requeue or id is not None):
         raise UsageError("give one of --requeue and --empty")
-    else:
-        await _show(target, "/channel/peek", limit, every, as_json, topic=topic, channel=channel, state="dead")
+    listing = _Listing(limit, every, as_json)
+
+    async def act(api: Api) -> int:
+        if requeue or empty:
+            path = "/channel/dead/requeue" if requeue else "/channel/dead/empty"
+            return int((await api.call("POST", path, topic=topic, channel=channel, id=id))["count"])
+        name_node = bool(lookupds)
+        return await listing.show(api, "/channel/peek", name_node=name_node, topic=topic, channel=channel, state="dead")
+
+    def report(count: int) -> None:
+        if requeue or empty:
+            print(f"{'requeued' if requeue else 'discarded'} {count}")
+        else:
+            _say_if_none(count)
+
+    if lookupds:
+        return await _on_every_node(Cluster(target, lookupds), act, report)
+    async with open_target(target) as api:
+        report(await act(api))
+
+
+async def _on_every_node(cluster: Cluster, act: Callable[[Api], Awaitable[int]], report: Callable[[int], None]) -> None:
+    """A node need not have the channel, or the message, as long as one does."""
+
+    async def act_if_there(api: Api) -> int | None:
+        try:
+            return await act(api)
+        except Refusal as refusal:
+            if refusal.answer.get("message") not in ("TOPIC_NOT_FOUND", "CHANNEL_NOT_FOUND", "MESSAGE_NOT_FOUND"):
+                raise
+            return None
+
+    answers = await cluster.ask(act_if_there, 3 * TIMEOUT)
+    if counts := [count for count in answers.by_node.values() if count is not None]:
+        report(sum(counts))
+    answers.check()
+    if not counts:
+        raise ToolError("no node has that channel, or that message in it")
 
 
 @tool

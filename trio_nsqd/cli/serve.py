@@ -119,6 +119,6 @@ class _Process:
         except (UsageError, StartupError) as error:
             logger.error("not reloaded, so the old settings stay: %s", error)
         else:
-            logger.info("reloaded certificates, log level and lookupd addresses")
+            logger.info("reloaded certificates, log level, lookupd addresses and topics")
         if not daemon.draining:
             self._ready()

@@ -10,7 +10,8 @@ import trio
 import typer
 
 from trio_nsqd import values
-from trio_nsqd.cli.api import call
+from trio_nsqd.cli.api import Api, open_target
+from trio_nsqd.cli.cluster import Answers, Cluster, Lookupds
 from trio_nsqd.cli.target import Target, checked, tool
 from trio_nsqd.logs import printable
 
@@ -28,15 +29,31 @@ _COLUMNS = (
 )
 _HOME_AND_CLEAR = "\x1b[H\x1b[J"
 
-Queues = dict[tuple[str, str], dict[str, Any]]
+Queues = dict[tuple[str, ...], dict[str, Any]]  # by topic, channel and, in a cluster, node
 
 
-def _queues(stats: dict[str, Any]) -> Queues:
-    queues = {}
-    for topic in stats["topics"] or ():
-        queues[topic["topic_name"], "-"] = topic
-        queues |= {(topic["topic_name"], channel["channel_name"]): channel for channel in topic["channels"]}
-    return queues
+def _queues(by_node: dict[str, Any], cluster: bool) -> Queues:
+    queues: Queues = {}
+    for address, stats in by_node.items():
+        node = [address] * cluster
+        for topic in stats.get("topics") or ():
+            name = topic["topic_name"]
+            queues[name, "-", *node] = topic
+            queues |= {(name, channel["channel_name"], *node): channel for channel in topic["channels"]}
+    return dict(sorted(queues.items()))
+
+
+def _health(stats: dict[str, Any]) -> str:
+    return printable(stats.get("health", "?")) + (", draining" if stats.get("draining") else "")
+
+
+def _title(answers: Answers[Any], cluster: bool) -> list[str]:
+    """Of a cluster's nodes, it names those that are not well."""
+    nodes = [f"{node}  health: {_health(stats)}" for node, stats in answers.by_node.items()]
+    if not cluster:
+        return nodes
+    unwell = [line for line in nodes if not line.endswith("health: OK")]
+    return [*map(printable, [f"{len(nodes)} nodes answered", *unwell, *answers.failures])]
 
 
 def _rows(now: Queues, before: Queues, seconds: float) -> Iterator[list[str]]:
@@ -51,19 +68,19 @@ def _rows(now: Queues, before: Queues, seconds: float) -> Iterator[list[str]]:
         yield [printable(str(cell)) for cell in cells]
 
 
-def _table(rows: list[list[str]]) -> list[str]:
-    rows = [list(_COLUMNS), *rows]
+def _table(rows: list[list[str]], cluster: bool) -> list[str]:
+    rows = [[*_COLUMNS[:2], *["NODE"] * cluster, *_COLUMNS[2:]], *rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = "<<>>>>>>><"
+    aligns = "<" * cluster + "<<>>>>>>><"
     return ["  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)).rstrip() for row in rows]
 
 
-def _screen(title: str, lines: list[str]) -> str:
+def _screen(title: list[str], lines: list[str]) -> str:
     columns, height = shutil.get_terminal_size()
-    if len(lines) > (room := height - 3):
+    if len(lines) > (room := max(height - 2 - len(title), 2)):
         lines = [*lines[: room - 1], f"... and {len(lines) - room + 1} more; narrow it with --topic"]
     header, *rest = (line[:columns] for line in lines)
-    return "\n".join([_HOME_AND_CLEAR + title[:columns], "", f"\x1b[1m{header}\x1b[0m", *rest])
+    return _HOME_AND_CLEAR + "\n".join([*(line[:columns] for line in title), "", f"\x1b[1m{header}\x1b[0m", *rest])
 
 
 @tool
@@ -76,22 +93,35 @@ async def stat(
         int | None,
         typer.Option(min=0, metavar="N", help="Stop after this many; 0 is never. By default 1 when piped."),
     ] = None,
+    lookupds: Lookupds = None,
 ) -> None:
     """Show depth, rates and consumers for each topic and channel: live on a terminal, plain when piped."""
     pause, live = checked("--interval", interval, values.positive_duration), sys.stdout.isatty()
     limit = count if count is not None else 0 if live else 1
+    cluster = bool(lookupds)
+
+    async def stats(api: Api) -> Any:
+        return await api.call("GET", "/stats", format="json", topic=topic, channel=channel, include_clients=0)
+
+    async def read() -> Answers[Any]:
+        if lookupds:
+            return await Cluster(target, lookupds).ask(stats)
+        async with open_target(target) as api:
+            return Answers({target.nsqd_http_address: await stats(api)})
+
     before: Queues = {}
     last = trio.current_time()
     for shown in forever():  # rates take two readings, so the first is only a start
-        stats = await call(target, "GET", "/stats", format="json", topic=topic, channel=channel, include_clients=0)
-        now, queues = trio.current_time(), _queues(stats)
-        lines = _table(list(_rows(queues, before, now - last if shown else 0)))
+        answers = await read()
+        now, queues = trio.current_time(), _queues(answers.by_node, cluster)
+        lines = _table(list(_rows(queues, before, now - last if shown else 0)), cluster)
         if live:
-            health = printable(stats["health"]) + (", draining" if stats.get("draining") else "")
-            print(_screen(f"{target.nsqd_http_address}  health: {health}", lines), flush=True)
+            print(_screen(_title(answers, cluster), lines), flush=True)
         elif shown:
             print("\n".join(lines), flush=True)
         if 0 < limit <= shown:
-            return
-        before, last = queues, now
+            return answers.check()
+        if shown and not live:
+            answers.report()
+        before, last = before | queues if answers.failures else queues, now
         await trio.sleep(pause)

@@ -12,6 +12,7 @@ from trio_nsqd.broker.seek import Seek, Target
 from trio_nsqd.broker.topic import Topic
 from trio_nsqd.http import params
 from trio_nsqd.http.messages import HttpError, Request, Response, json_response
+from trio_nsqd.model.settings import spell
 from trio_nsqd.node import Node
 from trio_nsqd.options import FLAGS
 
@@ -57,8 +58,7 @@ async def unpause(node: Node, request: Request) -> None:
 
 
 async def show_settings(node: Node, request: Request) -> Response:
-    settings = attrs.asdict(queue(node, request).settings)
-    return json_response({k: values.format_duration(v) if isinstance(v, float) else v for k, v in settings.items()})
+    return json_response(spell(attrs.asdict(queue(node, request).settings)))
 
 
 async def configure(node: Node, request: Request) -> Response:
@@ -72,6 +72,12 @@ async def configure(node: Node, request: Request) -> Response:
             value = params.parsed(name, text, FLAGS[name].kind.parse)
             assert isinstance(value, int | float | str)
             overrides[name] = value
+    topic = params.topic(node, request)
+    for name, declared in topic.declared.settings_of(request.query.get("channel")).items():
+        if overrides.get(name) != declared:
+            table = f"topics.{topic.name}" + ("" if target is topic else f".channels.{target.name}")
+            detail = f"the config file sets {name}, in [{table}]: change it there, and send the daemon SIGHUP"
+            raise HttpError(409, "SETTING_DECLARED", detail)
     target.configure(overrides)
     return await show_settings(node, request)
 

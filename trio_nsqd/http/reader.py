@@ -110,6 +110,8 @@ class RequestReader:
         keep_alive = parser.should_keep_alive()
         self.unfinished = Request(method, path, query, self._headers, self._peer, self._tls, keep_alive, old)
         self._room = options.max_msg_size if path == "/pub" else options.max_body_size
+        if path == "/load":
+            self._room = options.max_load_size
         if int(self._headers.get(b"content-length", 0)) > self._room:
             self._refuse_body()
         self.expects_continue = self._headers.get(b"expect", b"").lower() == b"100-continue"

@@ -6,7 +6,7 @@ from urllib.parse import quote, urlencode
 
 import attrs
 
-from trio_nsqd.http import admin, assets, config, guard, params, publish, status
+from trio_nsqd.http import admin, assets, config, guard, params, publish, status, transfer
 from trio_nsqd.http.guard import Access
 from trio_nsqd.http.messages import HttpError, Request, Response, json_response
 from trio_nsqd.logs import logger
@@ -25,6 +25,7 @@ class Route:
     handler: Callable[[Node, Request], Awaitable[Response | None]]
     parameters: tuple[str, ...] | None = None
     takes_body: bool = False
+    saves: bool = True  # whether a change needs a checkpoint before its reply
     reply_size: Callable[[Node, Request], int] | None = None  # about, if it can be large enough to budget for
 
 
@@ -63,8 +64,13 @@ ROUTES: dict[tuple[str, str], Route] = {
     ("POST", "/channel/seek"): Route(CHANGE, admin.seek_channel, (*CHANNEL, "to", "skip", "dry_run")),
     ("POST", "/channel/dead/requeue"): Route(CHANGE, admin.requeue_dead, (*CHANNEL, "id")),
     ("POST", "/channel/dead/empty"): Route(CHANGE, admin.empty_dead, (*CHANNEL, "id")),
+    ("GET", "/dump"): Route(BODIES, transfer.dump, (*CHANNEL, "state", "after"), reply_size=transfer.page_size),
+    ("POST", "/load"): Route(CHANGE, transfer.load, ("requeue",), takes_body=True, saves=False),
+    ("POST", "/move/begin"): Route(CHANGE, transfer.begin_move, ()),
+    ("POST", "/move/offer"): Route(BODIES, transfer.offer, ("in_flight", "after"), reply_size=transfer.page_size),
+    ("POST", "/move/release"): Route(CHANGE, transfer.release, ("receipt",)),
     ("GET", config.PREFIX): Route(OPEN, config.get_option),
-    ("PUT", config.PREFIX): Route(CHANGE, config.put_option, (), takes_body=True),
+    ("PUT", config.PREFIX): Route(CHANGE, config.put_option, (), takes_body=True, saves=False),
     **{("GET", path): Route(OPEN, assets.serve) for path in assets.FILES},
 }
 
@@ -129,7 +135,7 @@ async def respond(node: Node, request: Request) -> Response:
         if access is CHANGE:
             about = "".join(f" {name}={value[:80]}" for name, value in request.query.pairs)
             logger.info("client %s: %s %s%s", request.peer, request.method, request.path, about)
-            if handler is not config.put_option:
+            if route.saves:
                 await node.broker.save()
     except HttpError as error:
         return error.response

@@ -44,6 +44,7 @@ async def info(node: Node, _: Request) -> Response:
         "topology_zone": options.topology_zone,
         "topology_region": options.topology_region,
         "trio_nsqd_version": VERSION,
+        "run_id": node.run_id,
         "ack": options.ack,
         "draining": draining,
     }

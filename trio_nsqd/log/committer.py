@@ -11,6 +11,7 @@ from trio_nsqd.disk.disk import Disk
 from trio_nsqd.disk.health import Health
 from trio_nsqd.log.batch import Batch
 from trio_nsqd.log.gathering import Gathering
+from trio_nsqd.log.loaded import LoadedBatch, Parcel
 from trio_nsqd.log.log import Log
 from trio_nsqd.log.sink import Sink
 from trio_nsqd.model.instant import Instant
@@ -49,6 +50,15 @@ class Commit:
         self.watchers.clear()
 
 
+class _Load(msgspec.Struct, gc=False):
+    """A parcel, and who hears of its batches once they are committed."""
+
+    committed: Callable[[list[LoadedBatch]], None]
+    parcel: Parcel
+    size: int
+    batches: list[LoadedBatch] = []
+
+
 class _Staged(msgspec.Struct, gc=False):
     """One log's share of a commit."""
 
@@ -57,6 +67,7 @@ class _Staged(msgspec.Struct, gc=False):
     size: int
     delays: list[int]  # in ms, for each body of the deferred lane
     batches: list[Batch] = []
+    loads: tuple[_Load, ...] = ()  # they follow the bodies
 
 
 class Committer:
@@ -95,9 +106,20 @@ class Committer:
         self._weight = weight
         return self._commit
 
+    def stage_load(
+        self, log: Log, committed: Committed, parcel: Parcel, size: int, loaded: Callable[[list[LoadedBatch]], None]
+    ) -> Commit:
+        """The same for loaded messages, of which `loaded` hears. `committed` is for publishes that join this commit."""
+        weight = size + MESSAGE_WEIGHT * len(parcel.bodies)
+        commit = self.stage(log, committed, [], weight, 0)
+        self._staged[log].size -= weight
+        self._staged[log].loads += (_Load(loaded, parcel, size),)
+        return commit
+
     def pending_bytes(self, log: Log) -> int:
         """The size of its bodies that are staged or being written."""
-        return sum(group[log].size for group in (self._staged, self._writing) if log in group)
+        shares = [group[log] for group in (self._staged, self._writing) if log in group]
+        return sum(staged.size + sum(load.size for load in staged.loads) for staged in shares)
 
     def end_turn(self) -> None:
         """Commit what is staged: here and now if that takes no waiting, and else in the task."""
@@ -164,12 +186,18 @@ class Committer:
         batches: list[Batch] = []
         for log, staged in self._writing.items():
             dues = staged.delays and [*map((-(-timestamp // 1_000_000)).__add__, staged.delays)]
-            for batch in log.prepare(staged.bodies, staged.size, dues, timestamp):
+            for batch in log.prepare(staged.bodies, staged.size, dues, timestamp) if staged.bodies else ():
                 staged.batches.append(batch)
                 batches.append(batch)
                 if not len(batches) % _BATCHES_AT_ONCE:
                     yield
             count += len(staged.bodies)
+            for load in staged.loads:
+                after = batches[-1] if staged.batches or load is not staged.loads[0] else None
+                load.batches += log.prepare_loaded(load.parcel, after, now.wall_ms)
+                batches += load.batches
+                count += len(load.parcel.bodies)
+                yield
             staged.bodies.clear()  # the frames have them now
         self._sink.encode(batches, count)
 
@@ -180,7 +208,12 @@ class Committer:
             start = log.end
             for batch in staged.batches:
                 log.append(batch)
-            staged.committed(start, log.end, staged.size)
+            if staged.batches:
+                staged.committed(start, log.end, staged.size)
+            for load in staged.loads:
+                for loaded in load.batches:
+                    log.append_loaded(loaded)
+                load.committed(load.batches)
         self._sink.end(written, now.seconds)
 
     def _fail(self, commit: Commit, error: OSError) -> None:

@@ -10,6 +10,7 @@ import msgspec
 
 from trio_nsqd.disk.disk import Disk
 from trio_nsqd.log.batch import Batch
+from trio_nsqd.log.loaded import LoadedBatch
 from trio_nsqd.log.records import HEADER_SIZE, LONGEST_WINDOW, PREFIX, RecordFile, new_salt
 from trio_nsqd.protocol.frames import Bytes
 
@@ -19,7 +20,7 @@ _COUNT_SIZE = 4
 END_MARK = bytes(PREFIX.size)
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(list[Batch]).decode
+_decode = msgspec.msgpack.Decoder(list[LoadedBatch]).decode
 
 
 @attrs.frozen
@@ -52,7 +53,7 @@ class JournalFile(RecordFile):
     def resize(self, size: int, length: int) -> None:
         self.size, self.length = size, length
 
-    def replay(self, disk: Disk, known: int, *, closed: bool) -> Iterator[list[Batch] | Unreadable]:
+    def replay(self, disk: Disk, known: int, *, closed: bool) -> Iterator[list[LoadedBatch] | Unreadable]:
         """All that it holds, of which a checkpoint knew `known` bytes. Afterwards `size` is where that ends."""
         self.size = min(self.size, known) if closed else self.size
         at = HEADER_SIZE

@@ -7,6 +7,7 @@ import trio
 from trio_nsqd.log.batch import Batch
 from trio_nsqd.log.block import BLOCK_SIZE
 from trio_nsqd.log.ids import Ids
+from trio_nsqd.log.loaded import LoadedBatch, Parcel, counted
 from trio_nsqd.log.segment import Segment
 from trio_nsqd.log.segments import Appended, Files, Plan, Segments, Waiter
 from trio_nsqd.log.stragglers import Pins
@@ -74,6 +75,36 @@ class Log:
             due = dues[at : at + len(part)]
             yield Batch(self.topic, self.name, self.end + at, first_id + at, before, stamp, sizes, due, data)
             at, before = at + len(part), before + len(data) - HEAD_SIZE * len(part)
+
+    def prepare_loaded(self, parcel: Parcel, after: Batch | None, now_ms: int) -> Iterator[LoadedBatch]:
+        """The same for loaded messages, which follow a batch that is prepared and not yet appended, if there is one."""
+        first, before = (after.end, after.bytes_before + sum(after.sizes)) if after else (self.end, self.bytes)
+        first_id, at = self.take_ids(len(parcel.bodies)), 0
+        for bodies in _blocks(parcel.bodies, sum(map(len, parcel.bodies)), self._block_size):
+            part, ids = slice(at, at + len(bodies)), range(first_id + at, first_id + at + len(bodies))
+            stamps, sizes = parcel.timestamps[part], [*map(len, bodies)]
+            data, rising = b"".join(map(frames.message, bodies, ids, stamps)), sorted(stamps)
+            common = self.topic, self.name, first + at, ids.start, before, rising[0], sizes, parcel.dues[part], data
+            yield LoadedBatch(*common, rising[-1], rising == stamps, now_ms, counted(parcel.placements[part]))
+            at, before = part.stop, before + sum(sizes)
+
+    def append_loaded(self, batch: LoadedBatch) -> None:
+        """Like `append`, for a batch whose timestamps may be anything."""
+        if batch.first < self.end:
+            return self.append(batch)
+        if batch.ordered:
+            self.append(batch)
+            self._latest = max(batch.latest, batch.timestamp)
+            return
+        latest = batch.latest
+        if self.eras and self.eras[-1].end == self.end and not self.eras[-1].ordered:
+            latest = max(latest, self.eras.pop().latest)
+        else:
+            self.end_era(self._latest, ordered=True)
+        self._latest = 0
+        self.append(batch)
+        self.end_era(latest, ordered=False)
+        self._latest = 0
 
     def append(self, batch: Batch) -> None:
         self._tail.append(batch)

@@ -7,10 +7,10 @@ import attrs
 
 from trio_nsqd.disk.disk import Disk
 from trio_nsqd.log import format1
-from trio_nsqd.log.batch import Batch
 from trio_nsqd.log.ids import SEQUENCE, first_sequence
 from trio_nsqd.log.inventory import Inventory
 from trio_nsqd.log.journal_file import JournalFile, Unreadable
+from trio_nsqd.log.loaded import LoadedBatch
 from trio_nsqd.log.records import HEADER_SIZE
 from trio_nsqd.logs import logger
 from trio_nsqd.model.lanes import lane_of
@@ -38,7 +38,7 @@ LogKey = tuple[int, int]  # topic and lane
 class Replay:
     """What the journal holds."""
 
-    batches: defaultdict[LogKey, list[Batch]] = attrs.Factory(lambda: defaultdict(list))  # in order
+    batches: defaultdict[LogKey, list[LoadedBatch]] = attrs.Factory(lambda: defaultdict(list))  # in order
     files: list[tuple[JournalFile, set[LogKey], int]] = attrs.Factory(list)  # with its logs and its count of batches
     unreadable: list[Unreadable] = attrs.Factory(list)
     unused: list[str] = attrs.Factory(list)  # files that the state says do not count

@@ -1,22 +1,24 @@
 """Finding a position in a log by time or by ID."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Container
+from collections.abc import Callable, Sequence
 
 from trio_nsqd.log.ids import SEQUENCE
 from trio_nsqd.log.log import Log
+from trio_nsqd.model import spans
 from trio_nsqd.model.run import Run
+from trio_nsqd.model.spans import Span
 
 Mark = tuple[int, int]  # a position, and the size of all bodies ahead of it
 
 
-async def first_since(log: Log, timestamp: int, foreign: Container[int] = ()) -> Mark:
+async def first_since(log: Log, timestamp: int, foreign: Sequence[Span] = ()) -> Mark:
     """A retained position ahead of which nothing was published at or after `timestamp`: the last such, but
-    in an era that is not in order. Eras that end at a `foreign` position do not count.
+    in an era that is not in order. Eras that lie wholly within `foreign` do not count.
     """
     low = log.start
     for era in log.eras:
-        wanted = era.latest >= timestamp and era.end not in foreign
+        wanted = era.latest >= timestamp and spans.subtract([(low, era.end)], foreign)
         if wanted and (mark := await _bisect(log, low, era.end, timestamp if era.ordered else 0)):
             return mark
         low = max(low, era.end)

@@ -12,6 +12,7 @@ import trio
 
 from trio_nsqd.disk.disk import Disk
 from trio_nsqd.disk.health import BALLAST, Health
+from trio_nsqd.log import loaded
 from trio_nsqd.log.cache import Cache
 from trio_nsqd.log.ids import Ids, after_restart
 from trio_nsqd.log.journal import Journal
@@ -120,13 +121,12 @@ class Store:
             raise OSError(errno.EIO, self.health.report("write a checkpoint", error)) from None
         self._ids.confirm(node.reserved_ids)
 
-    async def _start_writing(self, found: Recovered) -> None:
+    async def _start_writing(self, found: Recovered, changes: Changes) -> None:
         """Its checkpoint is what turns a folder of format 1 into one of format 2."""
         disk = self.disk
         # A file that survived a crash may not be in the folder on disk yet, while the one it replaces is.
         await disk.run(disk.sync_folder)
         await disk.run(self._saver.prepare)
-        changes: Changes = {}
         for topic in found.replaced:
             changes |= dict.fromkeys(codec.rows_of(topic, pages=True))
         for stored in self._topics.values():
@@ -136,8 +136,12 @@ class Store:
         await disk.run(disk.sync_folder)
         self.nursery.start_soon(self.health.watch)
 
-    def _replay(self, found: Recovered) -> None:
-        """Fill the logs' tails. What no checkpoint knew of joins its topic's backlog."""
+    def _replay(self, found: Recovered) -> Changes:
+        """Fill the logs' tails. Returns the pages that this changes.
+
+        What no checkpoint knew of joins its topic's backlog, unless it was loaded into certain channels.
+        """
+        changes: Changes = {}
         holes = Counter[int | None]()
         for (number, lane), batches in found.replay.batches.items():
             if topic := self._topics.get(number):
@@ -145,16 +149,20 @@ class Store:
                 for batch in batches:
                     if batch.first >= (row.stored or 0):
                         holes[number] += max(batch.first - log.end, 0)
-                        log.append(batch)
+                        log.append_loaded(batch)
                 if log.end > row.end:
-                    spans.extend(backlog.spans, row.end, log.end)
-                    backlog.bytes += log.bytes - row.bytes
+                    placed = [batch for batch in batches if batch.placements and batch.first >= row.end]
+                    for span in spans.subtract([(row.end, log.end)], [(batch.first, batch.end) for batch in placed]):
+                        spans.extend(backlog.spans, *span)
+                    backlog.bytes += log.bytes - row.bytes - sum(sum(batch.sizes) for batch in placed)
+                    changes |= loaded.recover(topic.saved, placed)
         for file, keys, count in found.replay.files:
             logs = (self._topics[number].logs[lane] for number, lane in keys if number in self._topics)
             self.journal.adopt(file, {log: log.cut() for log in logs}, count)
         found.replay.batches.clear()
         # A loss that later messages follow has its place in the backlog, and is counted as damage when it is reached.
         self.torn -= holes + Counter({None: (holes - self.torn).total()})
+        return changes
 
     async def _report_unreadable(self, found: Recovered) -> None:
         for pattern in found.replay.missing:
@@ -191,13 +199,13 @@ async def open_store(disk: Disk, options: Options, *, writing: bool = True) -> A
             try:
                 store = Store(disk, found, options, nursery)
                 await store._report_unreadable(found)
-                store._replay(found)
+                pages = store._replay(found)
                 try:
                     if writing:
-                        await store._start_writing(found)
+                        await store._start_writing(found, pages)
                 except (OSError, sqlite3.Error) as error:
                     raise StartupError(f"cannot write to the data folder: {error}") from None
-                del found  # with every row that was loaded
+                del found, pages  # with every row that was loaded
                 yield store
             finally:
                 nursery.cancel_scope.cancel()

@@ -11,6 +11,7 @@ from trio_nsqd.model.spans import Span
 
 FORMAT = 2
 
+PAGE_SIZE = 128  # positions
 NODE_KEY = "node"
 KEPT = ""  # in a key, stands for the channel's name in the pages of messages that a topic keeps for replay
 
@@ -58,12 +59,28 @@ class LogRow:
 
 @attrs.frozen
 class Reserved:
-    """Positions that only one channel, or none, may be given."""
+    """Positions that only some channels, or none, may be given."""
 
     start: int
     end: int
     bytes: int
     owner: str | None = None
+    sharers: tuple[str, ...] = ()  # further owners
+
+    def is_for(self, channel: str) -> bool:
+        return channel == self.owner or channel in self.sharers
+
+    def without(self, channel: str) -> "Reserved":
+        sharers = tuple(name for name in self.sharers if name != channel)
+        return attrs.evolve(self, owner=None if self.owner == channel else self.owner, sharers=sharers)
+
+
+def reserve(reserved: list[Reserved], part: Reserved) -> None:
+    """Add `part`, as one with the last if it carries on from that."""
+    if reserved and ((last := reserved[-1]).end, last.owner, last.sharers) == (part.start, part.owner, part.sharers):
+        reserved[-1] = attrs.evolve(last, end=part.end, bytes=last.bytes + part.bytes)
+    else:
+        reserved.append(part)
 
 
 @attrs.define

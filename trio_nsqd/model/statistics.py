@@ -10,6 +10,7 @@ DROP_CAUSES = (
     "emptied",
     "ephemeral_overflow",
     "max_bytes",
+    "moved",
     "sampled",
     "seek",
     "torn",

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
 
@@ -108,7 +108,7 @@ class Check:
         found.database.close()
         return found
 
-    def _journal_takes_over(self, segments: list[Segment], batches: list[Batch]) -> int:
+    def _journal_takes_over(self, segments: list[Segment], batches: Sequence[Batch]) -> int:
         """Where no row says. Of what both hold, trust the journal: the crash may have interrupted a spill."""
         last = next(filter(None, (format1.last_block(self.disk, segment) for segment in reversed(segments))), None)
         if not batches or (last and last.end > batches[-1].end):  # they are from a file that was kept for reuse

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from trio_nsqd.channel.pages import PAGE_SIZE
 from trio_nsqd.disk.folder import SUBFOLDER, sync_path
 from trio_nsqd.log.batch import Batch
 from trio_nsqd.log.block import BLOCK_SIZE
@@ -21,7 +20,7 @@ from trio_nsqd.log.spiller import spill
 from trio_nsqd.log.store import Store, StoredTopic
 from trio_nsqd.logs import logger
 from trio_nsqd.model import entries, spans
-from trio_nsqd.model.rows import Reserved, SavedChannel, SavedPage, SpansRow
+from trio_nsqd.model.rows import PAGE_SIZE, Reserved, SavedChannel, SavedPage, SpansRow
 from trio_nsqd.offline import nsqd_format
 from trio_nsqd.offline.nsqd_format import Message
 from trio_nsqd.options import StartupError

@@ -1,0 +1,143 @@
+"""Reading records of a dump into the broker, in order, so that a failure has all before it stored and none after."""
+
+from collections.abc import Iterable
+from itertools import groupby, takewhile
+from typing import Any
+
+import attrs
+import trio
+
+from trio_nsqd.broker.broker import Broker
+from trio_nsqd.broker.driver import ChannelDriver
+from trio_nsqd.broker.topic import Topic
+from trio_nsqd.log.committer import Refused
+from trio_nsqd.log.loaded import Parcel, Placement, due_ms
+from trio_nsqd.model import dump
+from trio_nsqd.model.settings import parse_overrides, spell
+from trio_nsqd.model.standing import FRESH
+from trio_nsqd.protocol.frames import Bytes
+
+
+class Stopped(Exception):
+    """The load got as far as that line. `code` is HTTP's name for the reason."""
+
+    def __init__(self, line: int, code: str, reason: str) -> None:
+        super().__init__(reason)
+        self.line, self.code = line, code
+
+
+def _step(record: dump.Record) -> object:
+    """Neighbours for which this is equal are stored together."""
+    if isinstance(record, dump.Message):
+        return record.topic, record.channels is None, record.due is None
+    return isinstance(record, dump.Topic | dump.Channel)
+
+
+@attrs.define
+class Load:
+    broker: Broker
+    requeue: bool  # whether dead letters become ready
+    messages: int = 0  # stored so far
+    notes: list[str] = attrs.Factory(list)  # for the operator
+    _done: int = 0  # records of the present piece
+
+    async def run(self, blocks: Iterable[bytes]) -> None:
+        """Raises Stopped."""
+        try:
+            for piece in dump.pieces(blocks):
+                try:
+                    records = piece.decode()
+                except dump.BadLine as bad:
+                    await self._store(piece, bad.before)
+                    raise
+                await self._store(piece, records)
+        except dump.BadLine as bad:
+            raise Stopped(bad.line, "BAD_LINE", str(bad)) from None
+
+    async def _store(self, piece: dump.Piece, records: list[dump.Record]) -> None:
+        self._done = 0
+        try:
+            for step, group in groupby(records, _step):
+                await trio.lowlevel.checkpoint()
+                self.broker.check_accepting()
+                same: list[Any] = [*group]
+                if isinstance(same[0], dump.Message):
+                    await self._store_messages(same)
+                    continue
+                if step:
+                    await self._store_definitions(same)
+                self._done += len(same)
+        except Refused as refusal:
+            raise Stopped(piece.line_of(self._done), refusal.code, str(refusal)) from None
+        except OSError as error:
+            raise Stopped(piece.line_of(self._done), "LOAD_FAILED", str(error.strerror)) from None
+
+    async def _store_definitions(self, records: list[dump.Topic | dump.Channel]) -> None:
+        for _, same in groupby(records, lambda record: record.topic):
+            self._define([*same])
+            await trio.lowlevel.checkpoint()
+        await self.broker.save()
+
+    def _define(self, records: list[dump.Topic | dump.Channel]) -> None:
+        old = self.broker.topics.get(records[0].topic)
+        existing = [old, *old.channels.values()] if old else []
+        topic = self.broker.topic(records[0].topic)
+        with topic.holding_back():
+            for record in records:
+                queue = topic.channel(record.channel) if isinstance(record, dump.Channel) else topic
+                self._set_up(topic, queue, record, is_new=queue not in existing)
+
+    def _set_up(
+        self, topic: Topic, queue: Topic | ChannelDriver, record: dump.Topic | dump.Channel, *, is_new: bool
+    ) -> None:
+        """One that was here keeps its settings, since a limit could drop its messages. A pause can be undone."""
+        wanted = parse_overrides(type(queue.settings), record.settings)
+        if is_new:
+            queue.configure(wanted | topic.declared.settings_of(None if queue is topic else queue.name))
+        present = spell(attrs.asdict(queue.settings))
+        for name, value in spell(wanted).items():
+            if present[name] != value:
+                self.notes.append(f"{queue.label} keeps {name}={present[name]}, and does not take {name}={value}")
+        if record.paused and not queue.paused:
+            queue.set_paused(True)
+            self.notes.append(f"{queue.label} is now paused, as it was where it came from")
+
+    async def _store_messages(self, messages: list[dump.Message]) -> None:
+        largest = self.broker.options.max_msg_size
+        bodies = [each.body.encode() if each.body else each.body_base64 or b"" for each in messages]
+        count = len([*takewhile(largest.__ge__, map(len, bodies))])
+        # An edit may leave a message with no channel, and then it goes nowhere.
+        if wanted := [index for index in range(count) if messages[index].channels != {}]:
+            parcel = self._parcel([messages[index] for index in wanted], [bodies[index] for index in wanted])
+            await self._commit(self.broker.topic(messages[0].topic), parcel)
+        self._done += count
+        if count < len(messages):
+            raise Refused("MSG_TOO_BIG", f"a body of {len(bodies[count])} bytes is over --max-msg-size, {largest}")
+
+    def _parcel(self, messages: list[dump.Message], bodies: list[Bytes]) -> Parcel:
+        placements = [each.channels for each in messages if each.channels]
+        if self.requeue:
+            placements = [*map(_requeued, placements)]
+        dues = [due_ms(each.due) for each in messages] if messages[0].due is not None else []
+        return Parcel(bodies, [int(each.timestamp) for each in messages], dues, placements)
+
+    async def _commit(self, topic: Topic, parcel: Parcel) -> None:
+        with topic.holding_back():
+            channels = [topic.channel(name) for name in sorted(set().union(*parcel.placements))]
+        for channel in channels:
+            await topic.stored(channel.name)  # or recovery would not know whose these are
+        self.broker.check_accepting()
+        if topic.deleted:
+            raise Refused("TOPIC_NOT_FOUND", f"{topic.label} was deleted meanwhile")
+        commit, done = topic.load(parcel), trio.Event()
+        commit.watchers[done.set] = None
+        await done.wait()
+        if commit.error:
+            raise Refused("LOAD_FAILED", commit.error)
+        if topic.deleted or any(channel.deleted for channel in channels):
+            self.notes.append(f"{topic.label}, or a channel of it, was deleted while its messages were loaded")
+        self.messages += len(parcel.bodies)
+
+
+def _requeued(placement: Placement) -> Placement:
+    return {name: FRESH if standing.state == "dead" else standing for name, standing in placement.items()}

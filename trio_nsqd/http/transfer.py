@@ -1,0 +1,78 @@
+"""/dump, /load and /move: messages out of a running node, and into one."""
+
+import re
+
+import msgspec
+
+from trio_nsqd import values
+from trio_nsqd.broker.dump import PAGE_SIZE, Cursor, Dump, Page
+from trio_nsqd.broker.load import Load, Stopped
+from trio_nsqd.http import params
+from trio_nsqd.http.messages import HttpError, Request, Response, json_response
+from trio_nsqd.http.status import NO_STORE
+from trio_nsqd.log.committer import Refused
+from trio_nsqd.model.standing import UNFINISHED
+from trio_nsqd.node import Node
+
+_BLOCK = 512 << 10  # of a body, stored before other tasks get a turn
+_STATUSES = {"BAD_LINE": 400, "TOPIC_NOT_FOUND": 404, "MSG_TOO_BIG": 413, "LOAD_FAILED": 500}
+
+
+def page_size(node: Node, request: Request) -> int:
+    return 2 * PAGE_SIZE
+
+
+def _cursor(text: str) -> Cursor:
+    if not (match := re.fullmatch(r"(.+):([0-9a-f]{1,16}):([0-9a-f]{1,16})", text)):
+        raise ValueError("expected the value of next in an earlier reply")
+    return Cursor(match[1], int(match[2], 16), int(match[3], 16))
+
+
+def _page_response(page: Page, **more: str) -> Response:
+    """The body is the dump's own text, so what concerns the page goes in a header."""
+    cursor = page.next and "{}:{:x}:{:x}".format(*page.next)
+    about = msgspec.json.encode({"next": cursor, "messages": page.messages, "damaged": page.damaged, **more})
+    return Response(b"".join(page.parts), "application/jsonl", headers=f"{NO_STORE}X-Nsq-Page: {about.decode()}\r\n")
+
+
+async def dump(node: Node, request: Request) -> Response:
+    topics, channel = node.broker.topics, request.query.get("channel")
+    if "topic" in request.query:
+        topic = params.topic(node, request)
+        topics = {topic.name: topic}
+        if topic.ephemeral:
+            raise HttpError(400, "INVALID_ARG_TOPIC", "an ephemeral topic is never dumped")
+    if channel is not None and not any(channel in t.channels and t.channels[channel].durable for t in topics.values()):
+        raise HttpError(404, "CHANNEL_NOT_FOUND")
+    states = params.states(request, UNFINISHED, default=UNFINISHED)
+    return _page_response(await Dump(topics, channel, states).page(params.optional(request, "after", _cursor)))
+
+
+async def load(node: Node, request: Request) -> Response:
+    job, body = Load(node.broker, bool(params.optional(request, "requeue", values.boolean))), request.body
+    try:
+        node.broker.check_accepting()
+        await job.run(body[at : at + _BLOCK] for at in range(0, len(body), _BLOCK))
+    except Refused as refusal:
+        raise HttpError(503, refusal.code, str(refusal)) from None
+    except Stopped as stop:
+        error = {"message": stop.code, "detail": str(stop), "line": stop.line}
+        return json_response(error | {"messages": job.messages, "notes": job.notes}, _STATUSES.get(stop.code, 503))
+    return json_response({"messages": job.messages, "notes": job.notes})
+
+
+async def begin_move(node: Node, request: Request) -> Response:
+    return json_response({"left": node.move.begin()})
+
+
+async def offer(node: Node, request: Request) -> Response:
+    in_flight = params.optional(request, "in_flight", values.boolean)
+    states = [state for state in UNFINISHED if in_flight or state != "in_flight"]
+    page, receipt = await node.move.offer(states, params.optional(request, "after", _cursor))
+    return _page_response(page, receipt=receipt)
+
+
+async def release(node: Node, request: Request) -> Response:
+    if (count := await node.move.release(params.required(request, "receipt"))) is None:
+        raise HttpError(404, "RECEIPT_NOT_FOUND", "this node has restarted, or another move is running")
+    return json_response({"count": count})
