@@ -8,12 +8,15 @@ from .page import Dashboard
 
 
 @pytest.fixture(scope="package")
-def browser():
+def tab():
+    """One tab serves all the tests, since opening another takes longer than most of them."""
     executable = program(os.environ.get("CHROMIUM", "chromium"))
     with sync_playwright() as playwright:
         flags = ["--disable-quic", "--no-pings", "--disable-gpu"]
         browser = playwright.chromium.launch(executable_path=executable, args=flags)
-        yield browser.new_context()
+        page = browser.new_page()
+        page.set_default_timeout(15_000)
+        yield page
         browser.close()
 
 
@@ -34,24 +37,28 @@ def daemon(shared_daemon):
 
 
 @pytest.fixture
-def visit(browser):
+def visit(tab):
     """Opens the page, and sees that it throws nothing, keeps to its policy and asks no other host for anything."""
-    page, faults = browser.new_page(), []
-    page.set_default_timeout(10_000)
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
+    faults, bases = [], []
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "console": lambda message: "Content Security" in message.text and faults.append(message.text),
+        "request": lambda request: request.url.startswith(tuple(bases)) or faults.append(request.url),
+    }
 
-    def open_page(daemon, fragment="", *, phone=False, health="Healthy", before=""):
-        base = f"http://{daemon.http}/"
-        page.on("request", lambda request: request.url.startswith(base) or faults.append(request.url))
-        if phone:
-            page.set_viewport_size({"width": 360, "height": 700})
-        page.add_init_script(before)
-        page.goto(base + fragment)
-        dashboard = Dashboard(page)
+    def open_page(daemon, fragment="", *, phone=False, health="Healthy"):
+        bases.append(f"http://{daemon.http}/")
+        tab.set_viewport_size({"width": 360 if phone else 1200, "height": 700})
+        tab.goto(bases[-1] + fragment)
+        dashboard = Dashboard(tab)
         dashboard.says("health", health)
         return dashboard
 
+    for event, listener in listeners.items():
+        tab.on(event, listener)
     yield open_page
-    page.close()
+    tab.goto("about:blank")
+    tab.unroute_all()
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert not faults

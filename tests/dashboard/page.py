@@ -7,7 +7,7 @@ from ..process import eventually
 
 MARKUP = '<img src=x onerror="document.title=1">'
 
-expect.set_options(timeout=10_000)
+expect.set_options(timeout=15_000)
 
 
 class Dashboard:

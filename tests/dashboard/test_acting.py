@@ -30,8 +30,7 @@ def test_an_empty_daemon_can_be_given_a_message_and_a_channel(daemon, visit):
 
 def test_a_control_fires_once_for_a_double_click_or_a_double_enter(daemon, visit):
     kill(daemon, [b"x"] * 29)
-    board, posts = visit(daemon, "#t:c"), []
-    board.page.on("request", lambda request: request.method == "POST" and posts.append(request.url.split("?")[0]))
+    board, logged = visit(daemon, "#t:c"), len(daemon.log)
     board.button("Pause").dblclick(delay=20)
     board.announces("Paused channel c of t.")
     board.button("Requeue all").dblclick()
@@ -48,7 +47,7 @@ def test_a_control_fires_once_for_a_double_click_or_a_double_enter(daemon, visit
     board.page.mouse.up(click_count=2)
     board.press("Empty")
     expect(board.dialog).to_contain_text("30 messages")
-    assert [url.rpartition("/")[2] for url in posts] == ["pause", "requeue", "pub"]
+    assert re.findall(r"POST (\S+)", daemon.log[logged:]) == ["/channel/pause", "/channel/dead/requeue"]
 
 
 def test_confirmations_count_and_results_tell_what_stayed_on_a_phone(daemon, visit):

@@ -7,12 +7,13 @@ from ..process import Client
 from .page import kill
 
 # Each channel takes 10 messages a second, and finishes 4 in one burst. Time moves only when the test sets `now`.
-STEADY_TRAFFIC = """
+STEADY_TRAFFIC = """() => {
     window.now = 0;
     performance.now = () => now;
     const realFetch = fetch;
     window.fetch = async (...request) => {
         const stats = await (await realFetch(...request)).json();
+        stats.start_time = 1; // as after a restart, which clears the history
         stats.topics[0].message_count = now / 100;
         for (const channel of stats.topics[0].channels) {
             channel.message_count = now / 100;
@@ -20,15 +21,16 @@ STEADY_TRAFFIC = """
         }
         return Response.json(stats);
     };
-"""
+}"""
 
 
 def test_rates_are_steady_whenever_it_looks_and_count_each_channel(daemon, visit):
     daemon.create("t", "a", "b", "c")
-    board = visit(daemon, "#t:a", before=STEADY_TRAFFIC)
+    board = visit(daemon, "#t:a")
+    board.page.evaluate(STEADY_TRAFFIC)
     board.page.evaluate("""async () => {
         const { refresh } = await import("./dashboard/watch.js");
-        for (now of [100, 1000, 1990, 2000, 2010, 3000, 3050, 4000]) await refresh();
+        for (now of [0, 100, 1000, 1990, 2000, 2010, 3000, 3050, 4000]) await refresh();
     }""")
     expect(board.page.locator("#overview figcaption").last).to_have_text("In/s 30 Done/s 12")
     expect(board.page.locator(".panel figcaption").last).to_have_text("In/s 10 Done/s 4")
