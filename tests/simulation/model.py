@@ -42,6 +42,7 @@ class Claim:
     not_before: float = -math.inf
     attempts: int = 0  # of the last delivery seen, while no crash can have lowered it
     seen: bool = False
+    late_requeues: list = attrs.Factory(list)  # by whom; each may yet hit that consumer's next delivery
 
     @property
     def required(self):
@@ -141,6 +142,9 @@ class Model:
         message.id = frame.id
         message.note_stored(now)
         claim.holder, claim.not_before, claim.attempts, claim.seen = consumer, now + timeout, frame.attempts, True
+        if consumer in claim.late_requeues:
+            claim.late_requeues.remove(consumer)
+            claim.not_before = now
         return claim
 
     def answered(self, claim, consumer, now, delay=None):
@@ -148,6 +152,8 @@ class Model:
         in_time = claim.holder is consumer and now < claim.not_before - SLACK
         if delay is None:
             claim.owed, claim.finished_at = False, now if in_time else claim.finished_at
+        elif not in_time:
+            claim.late_requeues.append(consumer)
         if claim.holder is consumer:
             claim.holder, claim.not_before = None, now + (delay or 0) * in_time
 
