@@ -18,7 +18,7 @@ BODY = b"x" * 200
 TASKS, BATCH, IN_FLIGHT = 100, 200, 200
 LIBRARIES = ("asyncio", "trio")
 
-COUNTS = {"publish": 40_000, "many": 200_000, "consume": 100_000}
+COUNTS = {"publish": 40_000, "many": 200_000, "many-alone": 100_000, "consume": 100_000}
 PYNSQ_COUNTS = {"publish": 15_000, "callbacks": 15_000, "many": 200_000, "consume": 20_000}
 
 # The title, what we do, what pynsq does beside that, and the target.
@@ -27,6 +27,7 @@ ROWS = [
     ("The same, beside pynsq with callbacks in place of tasks", "publish", "callbacks", None),
     (f"{TASKS} tasks with `publish_many` of {BATCH}, beside pynsq's single publishes", "many", "publish", 10),
     ("The same, beside pynsq's `mpub`", "many", "many", None),
+    ("One task that waits for each `publish_many`, beside pynsq's 100 tasks", "many-alone", "publish", 10),
     (f"A trivial handler, {IN_FLIGHT} in flight", "consume", "consume", 3),
 ]
 
@@ -56,15 +57,17 @@ async def _ours(work, address, count, watch):
             await consumer.run(handle, concurrency=10)
         return watch.stop()
 
+    many, publishers = work != "publish", 1 if work == "many-alone" else TASKS
+
     async def publish(producer):
-        for _ in range(count // TASKS // (BATCH if work == "many" else 1)):
-            await (producer.publish_many("t", [BODY] * BATCH) if work == "many" else producer.publish("t", BODY))
+        for _ in range(count // publishers // (BATCH if many else 1)):
+            await (producer.publish_many("t", [BODY] * BATCH) if many else producer.publish("t", BODY))
 
     async with open_producer(address) as producer:
         await producer.publish("warm", BODY)
         watch.start()
         async with anyio.create_task_group() as tasks:
-            for _ in range(TASKS):
+            for _ in range(publishers):
                 tasks.start_soon(publish, producer)
         watch.stop()
 
