@@ -81,7 +81,7 @@ PERIOD = Kind("DURATION", values.positive_duration)
 LISTENER = Kind("ADDRESS", values.listen_address)
 
 _NO_EFFECT = "No effect here:"
-_ECHOED = "Checked and echoed to clients, but no message waits in a buffer."
+_ECHOED = "Checked and echoed to clients, but no message is held for over 5 ms."
 
 
 def _node_id() -> int:
@@ -133,7 +133,7 @@ class Options:
         "When a publish gets its OK. sync: once on disk. write: once with the kernel, which survives "
         "a crash of the daemon but not a power cut.")] = "sync"
     sync_every: Annotated[int, Flag(COUNT,
-        "With --ack=write, start a sync after this many messages to a topic.")] = 2500
+        "With --ack=write, start a sync after this many messages, to all topics together.")] = 2500
     sync_timeout: Annotated[float, Flag(DURATION,
         "With --ack=write, start a sync at most this long after a write.")] = 2.0
     max_bytes_per_file: Annotated[int, Flag(_size_up_to(1 << 38),

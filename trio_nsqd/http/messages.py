@@ -5,7 +5,6 @@ from functools import lru_cache
 from http import HTTPStatus
 from urllib.parse import parse_qsl, unquote
 
-import attrs
 import msgspec
 
 from trio_nsqd.log.committer import Commit
@@ -27,8 +26,7 @@ class Query(dict[str, str]):
         return [name for name, count in Counter(name for name, _ in self.pairs).items() if count > 1]
 
 
-@attrs.define
-class Request:
+class Request(msgspec.Struct, gc=False):
     method: str
     path: str
     query: Query
@@ -58,8 +56,7 @@ def split_target(target: bytes) -> tuple[str, Query]:
     return _recall_target(target) if len(target) < 256 else _split_target(target)
 
 
-@attrs.define
-class Response:
+class Response(msgspec.Struct, gc=False):
     body: bytes = b""
     content_type: str = TEXT
     status: int = 200

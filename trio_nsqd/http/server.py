@@ -118,7 +118,7 @@ class _Connection:
         request.body = b""  # a publish is the committer's to keep now
         self._unanswered.append((request, response))
         if response.commit:
-            response.commit.watchers[self._watcher] = None
+            response.commit.watch(self._watcher)
         else:
             self._on_commit()
 

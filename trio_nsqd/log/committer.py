@@ -36,18 +36,19 @@ class Refused(Exception):
 class Commit:
     """The fate of all that is staged together."""
 
-    __slots__ = ("done", "error", "watchers")
+    __slots__ = ("_watchers", "done", "error", "watch")
 
     def __init__(self) -> None:
         self.done = False
         self.error: str | None = None
-        self.watchers: dict[Callable[[], None], None] = {}  # each publisher adds one, to be called once it is done
+        self._watchers: dict[Callable[[], None], None] = {}
+        self.watch = self._watchers.setdefault  # each publisher gives it a function, to be called once when it is done
 
     def _settle(self, error: str | None) -> None:
         self.done, self.error = True, error
-        for watcher in self.watchers:
+        for watcher in self._watchers:
             watcher()
-        self.watchers.clear()
+        self._watchers.clear()
 
 
 class _Load(msgspec.Struct, gc=False):
@@ -154,7 +155,7 @@ class Committer:
             await self._work.wait()
             self._task_has_work = True  # that ring may be an old one, from while the last commit ran
             while self._staged:
-                await self._gathering.wait(self._commit.watchers, self._work)
+                await self._gathering.wait(self._commit._watchers, self._work)
                 await self._commit_slowly()
             self._task_has_work = False
             self._idle.ring()
@@ -175,7 +176,7 @@ class Committer:
             self._fail(commit, error)
         else:
             if self._sink.syncs:
-                publishers = len(commit.watchers | self._commit.watchers)
+                publishers = len(commit._watchers | self._commit._watchers)
                 self._gathering.expect(publishers, trio.current_time() - now.seconds)
             self._succeed(commit, now)
         self._budget.stage(-charged)

@@ -40,7 +40,7 @@ class Acks:
         self.pub_counts[publish.topic] += count
         self.weight += (weight := publish.size + MESSAGE_WEIGHT * count)
         self._owed.append(_Owed(commit, publish.verb, OK * publish.replies, weight))
-        commit.watchers[self._watcher] = None
+        commit.watch(self._watcher)
 
     def refuse(self, error: ClientError) -> None:
         """Send an error that ends nothing, after the replies to all earlier publishes."""
