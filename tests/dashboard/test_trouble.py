@@ -71,10 +71,16 @@ def test_a_publish_that_is_too_big_refused_by_a_drain_or_unanswered(spawn, visit
     board.says("health", "Not answering")
 
 
-def test_a_full_disk(spawn, visit):
-    board = visit(spawn("--min-free-disk=100000TB"), "#/new", health="Unhealthy")
+def test_a_full_disk_and_a_setting_that_the_config_file_declares(spawn, visit, tmp_path):
+    config = tmp_path / "nsqd.toml"
+    config.write_text('[topics.t]\nretain = "1h"\n')
+    board = visit(spawn("--min-free-disk=100000TB", f"--config={config}"), "#t", health="Unhealthy")
     board.says("problem", re.compile("Disk is full: .* Publishes fail"))
     board.tab("Publish")
-    board.part("topic").fill("t")
     board.publish("x")
     board.announces("Could not publish to topic t: the daemon's disk is full.")
+
+    board.tab("Settings")
+    board.field("(retain)").fill("2h")
+    board.press("Save")
+    board.announces(re.compile(r"the config file sets retain, in \[topics.t\]: change it there"))

@@ -14,10 +14,10 @@ async function empty(queue, signal) {
     inChannels ? ` Its channels keep their ${counted(inChannels, "message")}: empty each to drop those.` : "",
     before.dead_count ? ` It keeps its ${counted(before.dead_count, "dead letter")}.` : "",
   ].join("");
-  if (!amount) return `Nothing was dropped: ${queue.label} has no messages ${isTopic ? "of its own" : "to deliver"}.${staying}`;
+  const which = isTopic ? "of its own" : "waiting, deferred or in flight";
+  if (!amount) return `Nothing was dropped: ${queue.label} has no messages ${which}.${staying}`;
 
-  const which = isTopic ? "that no channel has been given" : "waiting, deferred or in flight";
-  const consequence = `This drops ${counted(amount, "message")} ${which}, and any that arrive before you answer.${staying}`;
+  const consequence = `This drops ${counted(amount, "message")} ${which}, and any that arrive meanwhile.${staying}`;
   await confirm({ question: `Empty ${queue.label}?`, consequence, verb: "Empty" }, signal);
   await queue.post("empty");
 
@@ -50,7 +50,7 @@ async function requeueDead(queue) {
 
 async function discardDead(queue, signal) {
   const { dead_count } = await queue.figures({}, { signal });
-  const consequence = `This drops ${counted(dead_count, "dead letter")}, and any that die before you answer.`;
+  const consequence = `This drops ${counted(dead_count, "dead letter")}, and any that die meanwhile.`;
   await confirm({ question: `Discard the dead letters of ${queue.label}?`, consequence, verb: "Discard" }, signal);
   const { count } = await queue.post("dead/empty");
   return `Discarded ${counted(count, "dead letter")} from ${queue.label}.`;

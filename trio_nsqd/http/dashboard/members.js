@@ -19,8 +19,11 @@ const CHANNEL = {
   key: ({ queue }) => queue.key,
   create: ({ queue }) => make("li", "", queue.link(), make("div", "quiet")),
   update(item, { figures }) {
-    const counts = [[unfinished(figures), "message"], [figures.dead_count, "dead letter"], [figures.client_count, "consumer"]];
-    write(item.lastChild, counts.map((each) => counted(...each)).join(" · "));
+    write(item.lastChild, [
+      counted(unfinished(figures), "message"),
+      counted(figures.dead_count, "dead letter"),
+      counted(figures.client_count, "consumer"),
+    ].join(" · "));
   },
 };
 
@@ -29,12 +32,15 @@ const CONSUMER = {
   create: () => build("consumer").root,
   update(item, client) {
     const parts = partsOf(item);
-    const counts = { "in flight": client.in_flight_count, finished: client.finish_count, requeued: client.requeue_count };
-    const figures = Object.entries(counts).map(([label, number]) => `${count(number)} ${label}`);
     write(parts.name, client.client_id);
     write(parts.address, client.remote_address);
     write(parts.agent, client.user_agent);
-    write(parts.figures, [`RDY ${client.ready_count}`, ...figures].join(" · "));
+    write(parts.figures, [
+      `RDY ${client.ready_count}`,
+      `${count(client.in_flight_count)} in flight`,
+      `${count(client.finish_count)} finished`,
+      `${count(client.requeue_count)} requeued`,
+    ].join(" · "));
   },
 };
 

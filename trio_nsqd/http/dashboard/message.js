@@ -35,7 +35,8 @@ function offerActions(parts, { id, state }, queue, signal) {
 
   parts.discard.hidden = queue.kind === "topic" || state === "retained";
   onAction(parts.discard, () => `discard message ${id} from ${queue.label}`, async () => {
-    const consequence = `This drops it from ${queue.label}${state === "in_flight" ? ", though a consumer has it now" : ""}.`;
+    const caveat = state === "in_flight" ? ", though a consumer has it now" : "";
+    const consequence = `This drops it from ${queue.label}${caveat}.`;
     await confirm({ question: `Discard message ${id}?`, consequence, verb: "Discard" }, signal);
     await queue.post(state === "dead" ? "dead/empty" : "discard", { id }); // spares one that was requeued meanwhile
     settle("discarded");
@@ -47,11 +48,12 @@ export function messageItem(message, queue, signal) {
   const { id, state, timestamp, attempts, due } = message;
   const parts = build("message");
   const body = fromBase64(message.body_base64);
-  const deadline = due ? [`${state === "in_flight" ? "times out" : "due"} ${moment(due)}`] : [];
+  const about = [moment(timestamp), counted(attempts, "attempt"), bytes(body.length)];
+  if (due) about.push(`${state === "in_flight" ? "times out" : "due"} ${moment(due)}`);
   parts.id.textContent = id;
   parts.state.textContent = state.replace("_", " ");
   parts.state.classList.add(state === "dead" ? "bad" : "quiet");
-  parts.about.textContent = [moment(timestamp), counted(attempts, "attempt"), bytes(body.length), ...deadline].join(" · ");
+  parts.about.textContent = about.join(" · ");
   showBody(parts, id, body);
   offerActions(parts, message, queue, signal);
   return parts.root;

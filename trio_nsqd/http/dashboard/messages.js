@@ -21,7 +21,9 @@ async function findPage(queue, query, after, signal) {
 }
 
 function nothingFound(isSearch, state, figures) {
-  if (figures.channels?.length && !figures.depth) return "The topic has handed every message on. Peek in one of its channels.";
+  if (figures.channels?.length && !figures.depth) {
+    return "The topic has handed every message on. Peek in one of its channels.";
+  }
   if (figures.channels || state === "any") return isSearch ? "No message matches." : "No messages.";
   const inState = state.replace("_", " ");
   return isSearch ? `No message that is ${inState} matches. Try the state “any”.` : `No message is ${inState}.`;

@@ -7,7 +7,7 @@ import { draw, plots } from "./plots.js";
 const PAGE_ROWS = 50;
 
 const parts = partsOf(document.getElementById("overview"));
-const totals = plots({ hasDone: true, note: "per channel" });
+const totals = plots({ hasDone: true, note: "all channels" });
 let snapshot;
 let chosenKey;
 let page = 0;

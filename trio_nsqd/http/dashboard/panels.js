@@ -62,7 +62,8 @@ function pauseWarning({ queue, figures, parent }) {
 
 export function queuePanel(queue, signal) {
   const isTopic = queue.kind === "topic";
-  const { parts, ...panel } = frame(...(isTopic ? ["Topic ", queue.name] : ["Channel ", queue.name, " of ", queue.topic.link()]));
+  const title = isTopic ? [`Topic ${queue.name}`] : [`Channel ${queue.name} of `, queue.topic.link()];
+  const { parts, ...panel } = frame(...title);
   const messages = messageBrowser(queue, signal);
   const context = { queue, signal, onMessagesChanged: messages.reload };
   const sections = tabs({

@@ -19,7 +19,7 @@ function authorization(text) {
 export function publishForm(fixedTopic, onPublished) {
   const parts = build("publish");
   topicField(parts, fixedTopic);
-  parts.bodyTitle.textContent = fixedTopic ? `Message for topic ${fixedTopic}, and so for each of its channels` : "Message";
+  parts.bodyTitle.textContent = fixedTopic ? `Message for topic ${fixedTopic} and all its channels` : "Message";
   parts.body.value = drafts.get(fixedTopic) ?? "";
   parts.body.oninput = () => drafts.set(fixedTopic, parts.body.value);
   parts.secret.value = secret ?? "";
@@ -30,7 +30,8 @@ export function publishForm(fixedTopic, onPublished) {
     secret ??= "";
     parts.secretLabel.hidden = false;
     parts.secret.focus();
-    return secret.trim() ? refusal : new api.Failure("this daemon needs a secret. Type yours in the Auth secret field", 401);
+    if (secret.trim()) return refusal;
+    return new api.Failure("this daemon needs a secret. Type yours in the Auth secret field", refusal.status);
   }
 
   onAction(parts.root, () => `publish to topic ${parts.topic.value}`, async () => {

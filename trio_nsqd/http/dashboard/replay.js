@@ -26,11 +26,12 @@ export function replayForm({ queue, signal, onMessagesChanged }) {
     const plan = await queue.post("seek", { ...query, dry_run: true }, { signal });
     if (!plan.replayed && !plan.skipped) return `There is nothing to replay or skip in ${queue.label} from that point.`;
 
-    const effect = `deliver ${counted(plan.replayed, "finished message")} again, and drop ${counted(plan.skipped, "waiting message")}`;
+    const [again, dropped] = [counted(plan.replayed, "finished message"), counted(plan.skipped, "waiting message")];
+    const consequence = `As of now, this would deliver ${again} again, and drop ${dropped}.`;
     const harmless = query.to !== "latest" && !query.skip;
     const verb = query.to === "latest" ? "Skip" : "Replay";
     const question = query.to === "latest" ? `Skip what is waiting in ${queue.label}?` : `Replay ${queue.label}?`;
-    await confirm({ question, consequence: `As of now, this would ${effect}.`, verb, harmless }, signal);
+    await confirm({ question, consequence, verb, harmless }, signal);
     const { replayed, skipped } = await queue.post("seek", query);
     onMessagesChanged();
     return `Replayed ${counted(replayed, "message")} and skipped ${counted(skipped, "message")} in ${queue.label}.`;
@@ -40,7 +41,7 @@ export function replayForm({ queue, signal, onMessagesChanged }) {
     element: parts.root,
     show({ parent }) {
       const seconds = parent.figures.retain_seconds;
-      const off = "The topic does not retain finished messages, so there may be none to replay. Set Retain in its settings.";
+      const off = "The topic does not retain finished messages for replay. Turn that on in its settings.";
       write(parts.retention, seconds ? `The topic retains finished messages for ${duration(seconds)}.` : off);
     },
   };

@@ -49,7 +49,8 @@ export class Snapshot {
     this.stats = stats;
     this.topics = stats.topics.map((figures) => {
       const topic = enter(new Queue(figures.topic_name), figures);
-      topic.channels = figures.channels.map((each) => enter(new Queue(topic.queue.name, each.channel_name), each, topic));
+      const enterChannel = (channel) => enter(new Queue(figures.topic_name, channel.channel_name), channel, topic);
+      topic.channels = figures.channels.map(enterChannel);
       return topic;
     });
     const now = total(this.topics, time);
