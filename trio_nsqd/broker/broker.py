@@ -76,7 +76,7 @@ class Broker:
     def _start(self) -> None:
         for stored in self._store.take_topics():
             self._add(stored).count_torn(self._store.torn[stored.saved.number])
-        known = sum(self._services.dropped.values())
+        known = self._services.dropped["torn"]
         self._services.count_drop("", "torn", self._store.torn.total() - known, None)
         tasks = [self.turn.run, self._scanner.supervise, self._checkpoints.run, self._spiller.run, self.budget.watch]
         for committer in (self._durable, self._ephemeral):
