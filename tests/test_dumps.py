@@ -219,7 +219,7 @@ async def test_what_exists_keeps_its_settings_and_is_never_unpaused(rig):
         (lines(message("x", c="deferred")), "with a `due`"),
         (lines(message("x", c="retained")), "a `state` is"),
         (lines(message("x", -1, c="ready")), "timestamp"),
-        (lines(message("x", **{"c#ephemeral": "ready"})), "regex"),
+        (lines(message("x", **{"c#ephemeral": "ready"})), "invalid name"),
         (lines(message("x" * 101, c="ready")), "--max-msg-size"),
         (lines({"type": "dump", "version": 2, "more": 1}), "version 2"),
         (lines({"type": "topic", "topic": "t", "paused": False, "settings": {"retain": 5}}), "invalid retain"),

@@ -40,6 +40,11 @@ def wait_for(check, what, seconds=120):
         time.sleep(0.02)
 
 
+def proc_field(pid, file, field):
+    lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
+    return int(dict(line.split(":", 1) for line in lines)[field].split()[0])
+
+
 class Server:
     """A process, and what Linux says that it uses. It runs within a `with` block."""
 
@@ -111,8 +116,7 @@ class Server:
         return self._proc("io", "wchar")
 
     def _proc(self, file, field):
-        lines = Path(f"/proc/{self.process.pid}/{file}").read_text().splitlines()
-        return int(dict(line.split(":", 1) for line in lines)[field].split()[0])
+        return proc_field(self.process.pid, file, field)
 
     def descriptors(self):
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))

@@ -1,11 +1,16 @@
-"""`trio-nsqd pub` and `tail` beside to_nsq and nsq_tail, all against trio-nsqd with its defaults."""
+"""`trio-nsqd pub` and `tail` beside to_nsq and nsq_tail, all against trio-nsqd with its defaults.
 
+Then `dump`, `load`, `move` and a search, which NSQ has nothing like.
+"""
+
+import os
 import statistics
 import subprocess
 import time
+from contextlib import suppress
 
 from . import traffic
-from .servers import OURS, Daemon, nsq_program
+from .servers import OURS, Daemon, nsq_program, proc_field
 
 LINES = 1_000_000
 
@@ -31,6 +36,46 @@ def _once(lines, ours, published):
         return publishing, tailing
 
 
+def _watch(arguments, server, others, sink):
+    """Run a command that handles every message, and return its row's cells. A client asks each node for /ping."""
+    servers, longest = [server, *others], 0
+    before, started = [each.cpu() for each in servers], time.perf_counter()
+    with open(sink, "wb") as stdout:
+        command = subprocess.Popen([*OURS, *arguments, f"--nsqd-http-address=127.0.0.1:{server.http}"], stdout=stdout)
+    peak = 0
+    while not (ended := os.wait4(command.pid, os.WNOHANG))[0]:
+        for each in servers:
+            asked = time.perf_counter()
+            each.request("GET", "/ping")
+            longest = max(longest, time.perf_counter() - asked)
+        with suppress(KeyError):  # it has just exited
+            peak = proc_field(command.pid, "status", "VmHWM") / 1024
+        time.sleep(0.01)
+    seconds, (_, command.returncode, usage) = time.perf_counter() - started, ended
+    assert command.returncode == 0, arguments
+    cpu = [usage.ru_utime + usage.ru_stime, *(each.cpu() - was for each, was in zip(servers, before, strict=True))]
+    memory = [peak, *(each.memory() for each in servers)]
+    cpu_cell, memory_cell = " + ".join(f"{each:.1f}" for each in cpu), " + ".join(f"{each:.0f}" for each in memory)
+    return f"{LINES / seconds / 1000:,.0f}k | {cpu_cell} | {memory_cell} | {longest * 1000:.0f}"
+
+
+def report_transfers(lines):
+    """One run, with each message in two channels."""
+    print("\n| Command | Messages a second | CPU s: command + nodes | Peak MB: the same | Slowest `/ping`, ms |")
+    print("|---|--:|--:|--:|--:|")
+    with Daemon(OURS) as first, Daemon(OURS) as second, Daemon(OURS) as third:
+        source, dump, sink = (first.path / name for name in ("in", "dump", "out"))
+        first.create(["t"], ["a", "b"])
+        source.write_bytes(b"".join(lines[:-1]) + b"needle\n")
+        _rate([*OURS, "pub", "t", f"--nsqd-tcp-address=127.0.0.1:{first.tcp}"], source, sink, 0)
+        print(f"| `peek --contains` | {_watch(['peek', 't', 'a', '--contains=needle'], first, [], sink)} |")
+        assert sink.read_bytes().endswith(b" needle\n")
+        print(f"| `dump` | {_watch(['dump'], first, [], dump)} |")
+        print(f"| `load` | {_watch(['load', dump], second, [], sink)} |")
+        print(f"| `move` | {_watch(['move', f'--to=127.0.0.1:{third.http}'], first, [third], sink)} |")
+        assert [node.unfinished() for node in (first, second, third)] == [0, 2 * LINES, 2 * LINES]
+
+
 def report(their_lines, runs):
     """to_nsq waits for each OK, so a million lines take it minutes; `tools:50000` gives it only that many."""
     lines = [body + b"\n" for body in traffic.bodies(range(LINES), (100, 300))]
@@ -40,3 +85,4 @@ def report(their_lines, runs):
         rates = [f"{statistics.median(pair[side][index] for pair in pairs) / 1000:,.1f}k" for side in (0, 1)]
         ratio = statistics.median(ours[index] / theirs[index] for ours, theirs in pairs)
         print(f"| {title} | {' | '.join(rates)} | **{ratio:.1f}x** |")
+    report_transfers(lines)

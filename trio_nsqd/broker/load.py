@@ -1,7 +1,8 @@
 """Reading records of a dump into the broker, in order, so that a failure has all before it stored and none after."""
 
-from collections.abc import Iterable
-from itertools import groupby, takewhile
+from collections.abc import Iterable, Iterator
+from itertools import compress, groupby
+from operator import attrgetter
 from typing import Any
 
 import attrs
@@ -26,11 +27,21 @@ class Stopped(Exception):
         self.line, self.code = line, code
 
 
-def _step(record: dump.Record) -> object:
-    """Neighbours for which this is equal are stored together."""
-    if isinstance(record, dump.Message):
-        return record.topic, record.channels is None, record.due is None
-    return isinstance(record, dump.Topic | dump.Channel)
+def _steps(records: list[dump.Record]) -> Iterator[list[Any]]:
+    """Neighbours that are stored together: messages for one log, or records that are not messages."""
+    for is_message, same in groupby(records, lambda record: type(record) is dump.Message):
+        messages: list[Any] = [*same]
+        if not is_message or _is_one_step(messages):
+            yield messages
+        else:
+            yield from (
+                [*step] for _, step in groupby(messages, lambda m: (m.topic, m.channels is None, m.due is None))
+            )
+
+
+def _is_one_step(messages: list[dump.Message]) -> bool:
+    """A short cut for the usual case, which runs no bytecode for each message."""
+    return len({*map(attrgetter("topic"), messages)}) == 1 and all(map(attrgetter("channels"), messages))
 
 
 @attrs.define
@@ -57,26 +68,22 @@ class Load:
     async def _store(self, piece: dump.Piece, records: list[dump.Record]) -> None:
         self._done = 0
         try:
-            for step, group in groupby(records, _step):
+            for step in _steps(records):
                 await trio.lowlevel.checkpoint()
                 self.broker.check_accepting()
-                same: list[Any] = [*group]
-                if isinstance(same[0], dump.Message):
-                    await self._store_messages(same)
-                    continue
-                if step:
-                    await self._store_definitions(same)
-                self._done += len(same)
+                await (self._store_messages if isinstance(step[0], dump.Message) else self._store_definitions)(step)
         except Refused as refusal:
             raise Stopped(piece.line_of(self._done), refusal.code, str(refusal)) from None
         except OSError as error:
             raise Stopped(piece.line_of(self._done), "LOAD_FAILED", str(error.strerror)) from None
 
-    async def _store_definitions(self, records: list[dump.Topic | dump.Channel]) -> None:
-        for _, same in groupby(records, lambda record: record.topic):
-            self._define([*same])
-            await trio.lowlevel.checkpoint()
-        await self.broker.save()
+    async def _store_definitions(self, records: list[dump.Record]) -> None:
+        if definitions := [record for record in records if isinstance(record, dump.Topic | dump.Channel)]:
+            for _, same in groupby(definitions, attrgetter("topic")):
+                self._define([*same])
+                await trio.lowlevel.checkpoint()
+            await self.broker.save()
+        self._done += len(records)
 
     def _define(self, records: list[dump.Topic | dump.Channel]) -> None:
         old = self.broker.topics.get(records[0].topic)
@@ -105,37 +112,38 @@ class Load:
     async def _store_messages(self, messages: list[dump.Message]) -> None:
         largest = self.broker.options.max_msg_size
         bodies = [each.body.encode() if each.body else each.body_base64 or b"" for each in messages]
-        count = len([*takewhile(largest.__ge__, map(len, bodies))])
+        count = len(bodies) if max(map(len, bodies)) <= largest else [len(b) > largest for b in bodies].index(True)
         # An edit may leave a message with no channel, and then it goes nowhere.
-        if wanted := [index for index in range(count) if messages[index].channels != {}]:
-            parcel = self._parcel([messages[index] for index in wanted], [bodies[index] for index in wanted])
+        if any(wanted := [each.channels != {} for each in messages[:count]]):
+            parcel = self._parcel([*compress(messages, wanted)], [*compress(bodies, wanted)])
             await self._commit(self.broker.topic(messages[0].topic), parcel)
         self._done += count
         if count < len(messages):
             raise Refused("MSG_TOO_BIG", f"a body of {len(bodies[count])} bytes is over --max-msg-size, {largest}")
 
     def _parcel(self, messages: list[dump.Message], bodies: list[Bytes]) -> Parcel:
-        placements = [each.channels for each in messages if each.channels]
-        if self.requeue:
-            placements = [*map(_requeued, placements)]
+        placements: list[Placement] = []
+        for placement, same in groupby(filter(None, map(attrgetter("channels"), messages))):
+            placements += [_requeued(placement) if self.requeue else placement] * len([*same])
         dues = [due_ms(each.due) for each in messages] if messages[0].due is not None else []
         return Parcel(bodies, [int(each.timestamp) for each in messages], dues, placements)
 
     async def _commit(self, topic: Topic, parcel: Parcel) -> None:
         with topic.holding_back():
-            channels = [topic.channel(name) for name in sorted(set().union(*parcel.placements))]
+            channels = [
+                topic.channel(name)
+                for name in sorted({name for each, _ in groupby(parcel.placements) for name in each})
+            ]
         for channel in channels:
             await topic.stored(channel.name)  # or recovery would not know whose these are
         self.broker.check_accepting()
-        if topic.deleted:
-            raise Refused("TOPIC_NOT_FOUND", f"{topic.label} was deleted meanwhile")
+        if topic.deleted or any(channel.deleted for channel in channels):
+            raise Refused("TOPIC_NOT_FOUND", f"{topic.label}, or a channel of it, was deleted meanwhile")
         commit, done = topic.load(parcel), trio.Event()
-        commit.watchers[done.set] = None
+        commit.watch(done.set)
         await done.wait()
         if commit.error:
             raise Refused("LOAD_FAILED", commit.error)
-        if topic.deleted or any(channel.deleted for channel in channels):
-            self.notes.append(f"{topic.label}, or a channel of it, was deleted while its messages were loaded")
         self.messages += len(parcel.bodies)
 
 

@@ -1,6 +1,7 @@
 """Going through a topic's messages in order of position, a window at a time, while everything else carries on."""
 
 from collections.abc import Collection, Iterable, Sequence
+from itertools import compress
 from typing import NamedTuple, Protocol
 
 from trio_nsqd.channel.waiting import READ_AHEAD, SLICE
@@ -40,7 +41,7 @@ class Window(NamedTuple):
         """The size of each message that a survey found, by position."""
         found, start, end = self
         sizes = found.sizes[start - found.first : end - found.first] if isinstance(found, Run) else [0] * (end - start)
-        return {at: size for at, size, held in zip(range(start, end), sizes, survey, strict=True) if held}
+        return dict(compress(enumerate(sizes, start), survey))
 
 
 async def next_window(

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, starmap
 from operator import itemgetter
 
 from trio_nsqd.model import spans
@@ -73,7 +74,7 @@ class Backlog:
         """Remove those it has of some nearby positions, given with their sizes. Returns how many."""
         low, high = min(sizes), max(sizes) + 1
         present = [*self.between(low, high)]
-        if not (gone := [at for start, end in present for at in range(start, end) if at in sizes]):
+        if not (gone := [*filter(sizes.__contains__, chain.from_iterable(starmap(range, present)))]):
             return 0
         self.spans.rotate(-(index := self._index_from(low)))
         touched = [self.spans.popleft() for _ in present]

@@ -11,7 +11,7 @@ import trio
 import typer
 
 from trio_nsqd import values
-from trio_nsqd.cli.api import Api, Refusal, open_api
+from trio_nsqd.cli.api import Api, Refusal
 from trio_nsqd.cli.flags import UsageError, variable
 from trio_nsqd.cli.target import TIMEOUT, Target, ToolError
 from trio_nsqd.logs import printable
@@ -68,8 +68,7 @@ class Cluster:
         async def ask_one(node: str) -> None:
             try:
                 address = await _https_address(node) if (context := self.target.tls_context()) else node
-                async with open_api(address, context, _FLAG, patience) as api:
-                    answers.by_node[node] = await request(api)
+                answers.by_node[node] = await request(Api(address, context, _FLAG, patience))
             except ToolError as error:
                 answers.failures.append(f"node {node}: {error}")
 
@@ -83,8 +82,8 @@ class Cluster:
 
 async def _find_nodes(lookupd: str, nodes: set[str], failures: list[str]) -> None:
     try:
-        async with open_api(lookupd, None, _FLAG, TIMEOUT / 2) as api:
-            producers = msgspec.convert((await api.call("GET", "/nodes")).get("producers"), list[_Producer])
+        api = Api(lookupd, None, _FLAG, TIMEOUT / 2)
+        producers = msgspec.convert((await api.call("GET", "/nodes")).get("producers"), list[_Producer])
         for each in producers:
             if each.http_port > 0:  # always a host and a port: what a lookupd says must not be taken for a path
                 nodes.add(values.remote_address(values.join_address(each.broadcast_address, each.http_port)))
@@ -98,10 +97,10 @@ async def _find_nodes(lookupd: str, nodes: set[str], failures: list[str]) -> Non
 
 async def _https_address(node: str) -> str:
     """A lookupd knows only the plain port, at which a node that requires TLS names its other one."""
-    async with open_api(node, None, _FLAG, TIMEOUT / 2) as api:
-        try:
-            await api.call("GET", "/info")
-        except Refusal as refusal:
-            if port := refusal.answer.get("https_port"):
-                return values.join_address(values.host_and_port(node)[0], port)
+    api = Api(node, None, _FLAG, TIMEOUT / 2)
+    try:
+        await api.call("GET", "/info")
+    except Refusal as refusal:
+        if port := refusal.answer.get("https_port"):
+            return values.join_address(values.host_and_port(node)[0], port)
     raise ToolError("it does not require TLS over HTTP, so it names no HTTPS port; leave out the TLS flags")

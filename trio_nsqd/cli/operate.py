@@ -14,7 +14,7 @@ import attrs
 import typer
 
 from trio_nsqd import values
-from trio_nsqd.cli.api import Api, Refusal, call, open_target
+from trio_nsqd.cli.api import Api, Refusal, api_of
 from trio_nsqd.cli.cluster import Cluster, Lookupds
 from trio_nsqd.cli.flags import UsageError
 from trio_nsqd.cli.tail import for_terminal
@@ -100,9 +100,9 @@ async def peek(
     path = "/topic/peek" if channel is None else "/channel/peek"
     if state is None and channel is not None and (id, contains) != (None, None):
         state = "any"
-    async with open_target(target) as api:
-        show = partial(_Listing(limit, every, as_json).show, api, path)
-        _say_if_none(await show(topic=topic, channel=channel, state=state, id=id, contains=contains))
+    api = api_of(target)
+    show = partial(_Listing(limit, every, as_json).show, api, path)
+    _say_if_none(await show(topic=topic, channel=channel, state=state, id=id, contains=contains))
 
 
 @tool
@@ -110,7 +110,7 @@ async def discard(
     target: Target, topic: TopicName, channel: ChannelName, id: Annotated[str, typer.Argument(metavar="ID")]
 ) -> None:
     """Drop one message from one channel for good, whatever its state."""
-    answer = await call(target, "POST", "/channel/discard", topic=topic, channel=channel, id=id)
+    answer = await api_of(target).call("POST", "/channel/discard", topic=topic, channel=channel, id=id)
     print(f"discarded {answer['count']}")
 
 
@@ -149,8 +149,7 @@ async def dead(
 
     if lookupds:
         return await _on_every_node(Cluster(target, lookupds), act, report)
-    async with open_target(target) as api:
-        report(await act(api))
+    report(await act(api_of(target)))
 
 
 async def _on_every_node(cluster: Cluster, act: Callable[[Api], Awaitable[int]], report: Callable[[int], None]) -> None:
@@ -188,6 +187,6 @@ async def seek(
     with suppress(ValueError, OverflowError):
         to = (datetime.now(UTC) - timedelta(seconds=values.duration(to))).isoformat()
     switches = {"skip": skip or None, "dry_run": dry_run or None}
-    moved = await call(target, "POST", "/channel/seek", topic=topic, channel=channel, to=to, **switches)
+    moved = await api_of(target).call("POST", "/channel/seek", None, topic=topic, channel=channel, to=to, **switches)
     report = "would replay {replayed}, and skip {skipped}" if dry_run else "replayed {replayed}, skipped {skipped}"
     print(report.format_map(moved))

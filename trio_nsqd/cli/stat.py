@@ -10,7 +10,7 @@ import trio
 import typer
 
 from trio_nsqd import values
-from trio_nsqd.cli.api import Api, open_target
+from trio_nsqd.cli.api import Api, api_of
 from trio_nsqd.cli.cluster import Answers, Cluster, Lookupds
 from trio_nsqd.cli.target import Target, checked, tool
 from trio_nsqd.logs import printable
@@ -106,8 +106,7 @@ async def stat(
     async def read() -> Answers[Any]:
         if lookupds:
             return await Cluster(target, lookupds).ask(stats)
-        async with open_target(target) as api:
-            return Answers({target.nsqd_http_address: await stats(api)})
+        return Answers({target.nsqd_http_address: await stats(api_of(target))})
 
     before: Queues = {}
     last = trio.current_time()

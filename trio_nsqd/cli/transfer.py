@@ -13,7 +13,7 @@ import trio
 import typer
 
 from trio_nsqd import values
-from trio_nsqd.cli.api import Api, Refusal, open_api, open_target
+from trio_nsqd.cli.api import Api, Refusal, api_of
 from trio_nsqd.cli.flags import UsageError
 from trio_nsqd.cli.target import Target, ToolError, checked, tool
 from trio_nsqd.logs import printable
@@ -55,15 +55,15 @@ async def dump(
 ) -> None:
     """Print a running node's topics, channels and unfinished messages as JSON Lines, and change nothing."""
     count, damaged, after = 0, 0, None
-    async with open_target(target) as api:
-        with _progress("dumped", None, shown=not sys.stdout.isatty()) as progress:
-            while True:
-                text, about = await api.page("GET", "/dump", topic=topic, channel=channel, state=state, after=after)
-                sys.stdout.buffer.write(_escaped(text) if sys.stdout.isatty() else text)
-                count, damaged = count + about["messages"], damaged + about["damaged"]
-                progress(0, count)
-                if (after := about["next"]) is None:
-                    break
+    api = api_of(target)
+    with _progress("dumped", None, shown=not sys.stdout.isatty()) as progress:
+        while True:
+            text, about = await api.page("GET", "/dump", topic=topic, channel=channel, state=state, after=after)
+            sys.stdout.buffer.write(_escaped(text) if sys.stdout.isatty() else text)
+            count, damaged = count + about["messages"], damaged + about["damaged"]
+            progress(0, count)
+            if (after := about["next"]) is None:
+                break
     sys.stdout.buffer.flush()
     if sys.stderr.isatty():
         print(f"dumped {count:,} messages", file=sys.stderr)
@@ -158,9 +158,9 @@ async def load(
         status = os.fstat(file.fileno())
         if size := status.st_size if stat.S_ISREG(status.st_mode) else None:
             _check(file, size)
-        async with open_target(target) as api:
-            await api.call("POST", "/load")
-            await _load(_Loader(api, requeue, line=from_line), file, size)
+        api = api_of(target)
+        await api.call("POST", "/load")
+        await _load(_Loader(api, requeue, line=from_line), file, size)
 
 
 async def _load(loader: _Loader, file: BinaryIO, size: int | None) -> None:
@@ -238,29 +238,28 @@ async def move(
 ) -> None:
     """Retire a node: refuse its publishes, and move every unfinished message to another."""
     patience = checked("--wait", wait, values.duration)
-    async with open_target(target) as source, open_api(to, target.tls_context(), "--to") as other:
-        ours, theirs = [(await api.call("GET", "/info")).get("run_id") for api in (source, other)]
-        if not (ours and theirs):
-            raise ToolError(
-                f"{to if ours else target.nsqd_http_address} is not a trio-nsqd that can take part in a move"
-            )
-        if ours == theirs:
-            raise ToolError(f"--to={to} is the node that is being moved")
-        loader = _Loader(other)
+    source = api_of(target)
+    other = Api(to, target.tls_context(), "--to")
+    ours, theirs = [(await api.call("GET", "/info")).get("run_id") for api in (source, other)]
+    if not (ours and theirs):
+        raise ToolError(f"{to if ours else target.nsqd_http_address} is not a trio-nsqd that can take part in a move")
+    if ours == theirs:
+        raise ToolError(f"--to={to} is the node that is being moved")
+    loader = _Loader(other)
+    try:
+        await other.call("POST", "/load")
+    except Refusal as refusal:
+        raise ToolError(f"{to} takes no messages, so nothing was changed: {refusal}") from None
+    with _progress("moved", (await source.call("POST", "/move/begin"))["left"]) as progress:
+        mover, impatient_at = _Mover(source, loader, progress), trio.current_time() + patience
         try:
-            await other.call("POST", "/load")
-        except Refusal as refusal:
-            raise ToolError(f"{to} takes no messages, so nothing was changed: {refusal}") from None
-        with _progress("moved", (await source.call("POST", "/move/begin"))["left"]) as progress:
-            mover, impatient_at = _Mover(source, loader, progress), trio.current_time() + patience
-            try:
-                await mover.one_pass(in_flight=not patience)  # even an empty node has topics and channels
-                await mover.run(impatient_at)
-            except* (ToolError, KeyboardInterrupt) as errors:
-                raise ToolError(
-                    f"{str(errors.exceptions[0]) or 'interrupted'}. Moved {loader.messages} messages, and lost none. "
-                    "Run this again to finish; the node refuses publishes until it is restarted"
-                ) from None
+            await mover.one_pass(in_flight=not patience)  # even an empty node has topics and channels
+            await mover.run(impatient_at)
+        except* (ToolError, KeyboardInterrupt) as errors:
+            raise ToolError(
+                f"{str(errors.exceptions[0]) or 'interrupted'}. Moved {loader.messages} messages, and lost none. "
+                "Run this again to finish; the node refuses publishes until it is restarted"
+            ) from None
     print(f"moved {loader.messages} messages; the node refuses publishes, and can be stopped")
     if mover.damaged:
         raise _lost(mover.damaged)

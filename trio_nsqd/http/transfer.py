@@ -14,7 +14,7 @@ from trio_nsqd.log.committer import Refused
 from trio_nsqd.model.standing import UNFINISHED
 from trio_nsqd.node import Node
 
-_BLOCK = 512 << 10  # of a body, stored before other tasks get a turn
+_BLOCK = 640 << 10  # of a body, stored together. The commands' requests are two of these
 _STATUSES = {"BAD_LINE": 400, "TOPIC_NOT_FOUND": 404, "MSG_TOO_BIG": 413, "LOAD_FAILED": 500}
 
 

@@ -5,16 +5,25 @@ A reader refuses a key or a type that it does not know, so a later version can a
 
 import codecs
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, NamedTuple
+from contextlib import suppress
+from functools import lru_cache
+from itertools import groupby, islice
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import msgspec
 
 from trio_nsqd.model.settings import ChannelSettings, TopicSettings, parse_overrides
 from trio_nsqd.model.standing import Standing, Time
+from trio_nsqd.protocol import names
 
 VERSION = 1
 
-Name = Annotated[str, msgspec.Meta(pattern=r"^[.a-zA-Z0-9_-]{1,64}\Z")]  # ephemeral ones are never dumped
+
+@lru_cache(maxsize=1024)
+def _check_name(name: str) -> None:
+    if not names.is_valid(name) or names.is_ephemeral(name):
+        raise ValueError(f"invalid name {name[:80]!r}: expected 1 to 64 of a-z A-Z 0-9 . _ - and not an ephemeral one")
 
 
 class _Record(msgspec.Struct, tag_field="type", forbid_unknown_fields=True, omit_defaults=True, gc=False):
@@ -30,42 +39,35 @@ class Header(_Record, tag="dump", forbid_unknown_fields=False):
 
 
 class Topic(_Record, tag="topic"):
-    topic: Name
+    topic: str
     paused: bool
     settings: dict[str, Any]
 
     def __post_init__(self) -> None:
+        _check_name(self.topic)
         parse_overrides(TopicSettings, self.settings)
 
 
 class Channel(_Record, tag="channel"):
-    topic: Name
-    channel: Name
+    topic: str
+    channel: str
     paused: bool
     settings: dict[str, Any]
 
     def __post_init__(self) -> None:
+        _check_name(self.topic)
+        _check_name(self.channel)
         parse_overrides(ChannelSettings, self.settings)
 
 
 class Message(_Record, tag="message"):
-    topic: Name
+    topic: str
     timestamp: Time
-    channels: dict[Name, Standing] | None  # None while the topic has yet to hand it to its channels
+    channels: dict[str, Standing] | None  # None while the topic has yet to hand it to its channels
     id: str | None = None  # on the node that it came from
     due: Time | None = None  # of a deferred publish that is still with the topic
     body: str | None = None
     body_base64: bytes | None = None
-
-    def __post_init__(self) -> None:
-        if (not self.body) == (not self.body_base64):
-            raise ValueError("a message needs one of `body` and `body_base64`, and it may not be empty")
-        if self.channels:
-            if self.due is not None:
-                raise ValueError("`due` belongs with each channel's `state`")
-            for standing in self.channels.values():
-                if standing.state == "retained" or (standing.due is None and standing.state == "deferred"):
-                    raise ValueError("a `state` is ready, in_flight, dead, or deferred with a `due`")
 
 
 class End(_Record, tag="end"):
@@ -75,7 +77,25 @@ class End(_Record, tag="end"):
 Record = Header | Topic | Channel | Message | End
 
 encode = msgspec.json.Encoder().encode_lines
+_ERRORS = ValueError, msgspec.DecodeError, RecursionError
 _decoder = msgspec.json.Decoder(Record)
+
+
+def _decode(text: bytes) -> list[Record]:
+    """Raises one of `_ERRORS`. Neighbours mostly have the same channels, which are then checked once."""
+    records: list[Record] = _decoder.decode_lines(text)
+    messages = [record for record in records if type(record) is Message]
+    if [each for each in messages if (not each.body) == (not each.body_base64)]:
+        raise ValueError("a message needs one of `body` and `body_base64`, and it may not be empty")
+    for (topic, channels, due), _ in groupby(messages, attrgetter("topic", "channels", "due")):
+        _check_name(topic)
+        for name, standing in (channels or {}).items():
+            _check_name(name)
+            if due is not None:
+                raise ValueError("`due` belongs with each channel's `state`")
+            if standing.state == "retained" or (standing.due is None and standing.state == "deferred"):
+                raise ValueError("a `state` is ready, in_flight, dead, or deferred with a `due`")
+    return records
 
 
 def message(
@@ -103,25 +123,21 @@ class Piece(NamedTuple):
 
     def decode(self) -> list[Record]:
         """Raises BadLine."""
-        try:
-            records: list[Record] = _decoder.decode_lines(self.text)
-            if len(records) == self.text.count(b"\n{") + self.text.startswith(b"{"):
-                return records
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            pass
-        records = []
+        with suppress(*_ERRORS):
+            return _decode(self.text)
+        records: list[Record] = []
         for line, text in self._numbered():
             try:
-                records.append(_decoder.decode(text))
+                records += _decode(text)
             except UnicodeError:
                 raise BadLine(line, "it is not UTF-8 text; save the file as UTF-8", records) from None
-            except (msgspec.DecodeError, RecursionError) as error:
+            except _ERRORS as error:
                 raise BadLine(line, str(error)[:300], records) from None
         return records
 
     def line_of(self, index: int) -> int:
         """Where the record with that index begins."""
-        return [line for line, _ in self._numbered()][index]
+        return next(islice((line for line, text in self._numbered() for _ in _decode(text)), index, None))
 
     def from_line(self, first: int) -> "Piece":
         if first <= self.line:
@@ -147,8 +163,8 @@ def pieces(blocks: Iterable[bytes]) -> Iterator[Piece]:
             block = block.removeprefix(codecs.BOM_UTF8)
             if block.lstrip()[:1] not in b"{" or b"\0" in block[:4]:
                 raise BadLine(1, "this is not a dump in UTF-8: it may be compressed, or saved as UTF-16", [])
-        rest += block
         if cut := rest.rfind(b"\n{") + 1:
             yield Piece(rest[:cut], line)
             line, rest = line + rest.count(b"\n", 0, cut), rest[cut:]
+        rest += block
     yield Piece(rest, line)
