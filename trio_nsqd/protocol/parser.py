@@ -99,7 +99,7 @@ class Parser:
     @property
     def buffered(self) -> int:
         """About how much memory the part of a command that has arrived takes."""
-        return len(self._data) + self._arrived + (self._multi.weight if self._multi else 0)
+        return len(self._data) - self._at + self._arrived + (self._multi.weight if self._multi else 0)
 
     def alone(self, data: bytes) -> Publish | Answer | None:
         """The command, if `data` is all of a PUB or of some FINs and nothing else is pending. If not, `feed` it.
