@@ -132,7 +132,8 @@ class Piece(NamedTuple):
             except UnicodeError:
                 raise BadLine(line, "it is not UTF-8 text; save the file as UTF-8", records) from None
             except _ERRORS as error:
-                raise BadLine(line, str(error)[:300], records) from None
+                reason = str(error).replace("$[0].", "").removesuffix(" - at `$[0]`")  # it is the line's only record
+                raise BadLine(line, reason[:300], records) from None
         return records
 
     def line_of(self, index: int) -> int:
@@ -162,7 +163,7 @@ def pieces(blocks: Iterable[bytes]) -> Iterator[Piece]:
         if not index:
             block = block.removeprefix(codecs.BOM_UTF8)
             if block.lstrip()[:1] not in b"{" or b"\0" in block[:4]:
-                raise BadLine(1, "this is not a dump in UTF-8: it may be compressed, or saved as UTF-16", [])
+                raise BadLine(1, "a dump is JSON objects, one after another, in UTF-8 (not UTF-16, nor compressed)", [])
         if cut := rest.rfind(b"\n{") + 1:
             yield Piece(rest[:cut], line)
             line, rest = line + rest.count(b"\n", 0, cut), rest[cut:]
