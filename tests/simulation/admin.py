@@ -1,12 +1,13 @@
 """An operator's calls."""
 
 import itertools
+import json
 import math
 from datetime import UTC, datetime
 
 import trio
 
-from .model import TOPICS, Channel
+from .model import TOPICS, Channel, Published
 
 CHANNELS = ("a", "b")
 _DELETIONS = ("/topic/delete", "/channel/delete", "/channel/discard")
@@ -17,6 +18,7 @@ class Admin:
     def __init__(self, server, clients, audit):
         self.server, self.clients, self.audit = server, clients, audit
         self.rng, self.model = server.rng, server.model
+        self._numbers = itertools.count()
 
     async def call(self, line):
         """Repeat it through faults and crashes until it is answered, so that the model knows it happened."""
@@ -68,6 +70,26 @@ class Admin:
             await self._change_topic(verb, name, topic)
         else:
             await self._change_channel(verb, name, channel)
+
+    async def load(self):
+        """Messages for one channel alone, among whatever publishes are under way. Like those, it is not repeated."""
+        rng, now = self.rng, trio.current_time()
+        if not (queues := [(name, each) for name, topic in self.model.topics.items() for each in topic.channels]):
+            return
+        (name, channel), messages, lines = rng.choice(queues), [], []
+        stamp, only = self.server.rig.wall_ns(), self.model.topics[name].channels[channel]
+        for number in itertools.islice(self._numbers, rng.choice([1, 3, 30])):
+            body, delay = f"loaded {number}", rng.choice([0, 0, 0, 0.5, 15])
+            standing = {"state": "deferred", "due": stamp + int(delay * 1e9)} if delay else {"state": "ready"}
+            fields = {"topic": name, "timestamp": stamp, "channels": {channel: standing}, "body": body}
+            lines.append(json.dumps({"type": "message", **fields}))
+            messages.append(Published(body.encode(), name, (body, 0), messages, now, now, only=only))
+            self.model.load(messages[-1], now + delay)
+        if (reply := await self.server.http("POST /load", "\n".join(lines).encode())) and reply.status == 200:
+            messages[0].note_stored(trio.current_time())
+            self.server.tally["messages loaded"] += len(messages)
+        elif reply:
+            assert reply.status in (500, 503) and not reply.json["messages"], reply
 
     async def _change_topic(self, verb, name, topic):
         if verb == "pause":

@@ -20,6 +20,7 @@ class Published:
     due: float
     stored_at: float | None = None  # when an OK or a delivery showed it stored
     id: bytes | None = None
+    only: object = attrs.field(default=None, repr=False)  # the channel, if it was loaded into one
 
     @property
     def deferred(self):
@@ -82,6 +83,11 @@ class Model:
         self.topics[message.topic].waiting.append(message)
         self.hand_off(message.topic)
 
+    def load(self, message, due):
+        topic = self.topics[message.topic]
+        topic.handed_off.append(message)
+        message.only.claims[message.body] = Claim(message, owed=not topic.lossy, not_before=due)
+
     def hand_off(self, name):
         topic = self.topics[name]
         if topic.channels and not topic.paused:
@@ -99,6 +105,8 @@ class Model:
         topic = self.topics[name]
         channel.replayed = True
         for message in topic.handed_off:
+            if message.only and message.only is not channel:
+                continue
             claim = channel.claims.get(message.body)
             if not (claim and claim.owed) and (message.stored_at or now) > since - SLACK:
                 owed = message.sent_at > since + SLACK and self._is_retained(message, now) and not topic.lossy

@@ -62,6 +62,7 @@ class Simulation:
             clients.answer_a_frozen_daemon: 0.5,
             self.wait: 8,
             self.admin.administer: 10,
+            self.admin.load: 3,
             self.audit.run: 4,
             server.toggle_faults: rng.choice([0, 2]),
             server.toggle_full_disk: rng.choice([0, 0, 2]),

@@ -44,12 +44,12 @@ class Server:
     def down(self):
         return bool(self.image or self.bug)
 
-    async def http(self, line):
+    async def http(self, line, body=None):
         """None if the daemon went down."""
         reply = None
         if not self.down:
             with suppress(h11.RemoteProtocolError, trio.BrokenResourceError):
-                reply = await self.rig.http(line)
+                reply = await self.rig.http(line, body)
         assert reply or self.down, f"{line} was not answered"
         return None if self.down else reply
 
