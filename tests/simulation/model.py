@@ -136,6 +136,9 @@ class Model:
         claim = channel.claims.get(frame.body)
         assert claim, f"{topic}:{name} delivered {frame}, which is not its own"
         message = claim.message
+        if consumer in claim.late_requeues and frame.attempts < claim.attempts:
+            claim.late_requeues.remove(consumer)  # a late REQ hit it, and the next delivery was heard first
+            return claim
         assert claim.finished_at is None, f"{frame} was delivered after its FIN"
         assert now >= claim.not_before - SLACK, f"{frame} came while deferred or in flight"
         assert frame.attempts > claim.attempts, f"{frame} follows attempt {claim.attempts}"
