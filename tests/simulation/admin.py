@@ -34,6 +34,7 @@ class Admin:
                 self.server.tally["admin calls"] += 1
                 return reply
             else:
+                assert reply.status != 404, f"what {line} names is gone"
                 assert reply.status == 500, reply
                 self.server.make_room()
 
