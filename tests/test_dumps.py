@@ -241,6 +241,14 @@ async def test_a_load_is_refused_as_a_publish_would_be(rig):
     assert await rig.counts() == {}
 
 
+async def test_a_topic_that_was_at_its_cap_fits_again(rig):
+    await rig.create("t", "c", "d")
+    await rig.ok("POST /topic/config?topic=t&max_bytes=4")
+    await rig.ok("POST /load", lines(message("four", c="dead"), message("two", d="ready")))
+    await rig.ok("POST /load", lines(message("1", d="ready")))
+    assert (await rig.http("POST /load", lines(message("1", d="ready")))).json["message"] == "TOPIC_FULL"
+
+
 async def test_the_largest_message_travels_however_json_spells_it(rig, other):
     await rig.publish([bytes(1 << 20)])
     await other.ok("POST /load", await dump(rig))

@@ -1,6 +1,7 @@
 """A topic: two logs that publishers append to, and the channels that read them."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -126,9 +127,18 @@ class Topic:
         """Like `publish`. The channels that it names must be on disk."""
         size = sum(map(len, parcel.bodies))
         if self.settings.max_bytes:
-            self._check_cap(parcel.bodies, size)
+            self._check_cap(parcel.bodies, self._growth_by(parcel) if parcel.placements else size)
         log = self.logs.deferred if parcel.dues else self.logs.immediate
         return self._committer.stage_load(log, self._committed, parcel, size, partial(self._loaded, size))
+
+    def _growth_by(self, parcel: Parcel) -> int:
+        """A cap counts the channel that has most, so what goes to others may take none of it."""
+        held = Counter({name: each.unfinished_bytes for name, each in self.channels.items() if not each.watching})
+        before = max(held.values())
+        for body, placement in zip(parcel.bodies, parcel.placements, strict=True):
+            for name in placement:
+                held[name] += len(body)
+        return max(held.values()) - before
 
     def _loaded(self, size: int, batches: list[LoadedBatch]) -> None:
         start, end, now = batches[0].first, batches[-1].end, self._clock.read()
