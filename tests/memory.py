@@ -179,6 +179,9 @@ class MemorySelector:
         self._ready = dict.fromkeys(ready[most:] + ready[:most])
         return [(number, 1) for number in ready[:most]]
 
+    def spin(self, most):
+        return []
+
     async def wait(self):
         self._changed = trio.Event()
         if self.poll(0, len(self._ready)):

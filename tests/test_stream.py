@@ -57,6 +57,7 @@ class Turns:
 
     def end(self, saturated):
         self.ended.append(saturated)
+        return saturated
 
     begin = note_input = is_long = lambda self: False
 
@@ -141,7 +142,7 @@ async def test_a_poller_that_goes_idle_says_so(poller, turns, pair, nursery):
     nursery.start_soon(poller.serve, end, lambda data: None)
     theirs.send(b"read")
     await wait_all_tasks_blocked(0.01)
-    assert turns.ended == [True, False]
+    assert turns.ended == [False, True, False]
 
 
 async def test_a_reset_lands_in_the_reader(inlet, pair):

@@ -13,6 +13,7 @@ from trio_nsqd.model.instant import Instant
 from trio_nsqd.wakeup import Wakeup
 
 LONGEST_GATHERING = 0.005
+_LONGEST_ALONE = 0.001  # of turns that give no other task any work
 _LONGEST_TURN = 0.005  # of reading, and again of advancing, before other tasks run
 
 
@@ -28,14 +29,15 @@ class Turn:
 
     def __init__(self, clock: Clock, fuse: Fuse) -> None:
         self._clock, self._fuse = clock, fuse
-        self._commits: list[Callable[[], None]] = []
+        self._commits: list[Callable[[], bool]] = []
         self._due: dict[Advanced, None] = {}
         self._gathering: dict[Advanced, None] = {}
-        self._began = self._gathered_by = 0.0
+        self._began = self._gathered_by = self._shared_at = 0.0
         self._open = self._saturated = False
         self._wanted = Wakeup()
 
-    def commit_with(self, commit: Callable[[], None]) -> None:
+    def commit_with(self, commit: Callable[[], bool]) -> None:
+        """`commit` says whether it has left work to a task."""
         self._commits.append(commit)
 
     def want(self) -> None:
@@ -58,18 +60,27 @@ class Turn:
         """Whether it is time that other tasks ran."""
         return self._clock.read().seconds > self._began + _LONGEST_TURN
 
-    def end(self, saturated: bool) -> None:
-        """While the poller is `saturated`, deliveries may gather: it promises to end another turn soon."""
-        self._open, self._saturated = True, saturated
+    def end(self, saturated: bool) -> bool:
+        """True if other tasks should run before the next turn.
+
+        While the poller is `saturated`, deliveries may gather: it promises to end another turn soon.
+        """
+        self._open, self._saturated, shares = True, saturated, self._fuse.blown
         try:
-            if not self._fuse.blown:
+            if not shares:
                 for commit in self._commits:
-                    commit()
+                    shares |= commit()
                 if self._due or self._gathering:
                     self._advance()
+                    shares = True
         except Exception as error:
             self._fuse.blow(error)
+            shares = True
         self._open = False
+        if shares or (saturated and self._began > self._shared_at + _LONGEST_ALONE):
+            self._shared_at = self._began
+            return True
+        return False
 
     def _advance(self) -> None:
         now, gathering = self._clock.read(), self._gathering

@@ -122,15 +122,16 @@ class Committer:
         shares = [group[log] for group in (self._staged, self._writing) if log in group]
         return sum(staged.size + sum(load.size for load in staged.loads) for staged in shares)
 
-    def end_turn(self) -> None:
-        """Commit what is staged: here and now if that takes no waiting, and else in the task."""
-        if self._weight == self._charged:
-            return
-        if not (self._task_has_work or self._sink.syncs) and self._weight <= _HEAVY and self._sink.is_ready():
-            return self._commit_now()
-        self._budget.stage(self._weight - self._charged)
-        self._charged, self._task_has_work = self._weight, True
-        self._work.ring()
+    def end_turn(self) -> bool:
+        """Commit what is staged: here and now if that takes no waiting, and else in the task. True if that has work."""
+        if self._weight != self._charged:
+            if not (self._task_has_work or self._sink.syncs) and self._weight <= _HEAVY and self._sink.is_ready():
+                self._commit_now()
+            else:
+                self._budget.stage(self._weight - self._charged)
+                self._charged, self._task_has_work = self._weight, True
+                self._work.ring()
+        return self._task_has_work
 
     def _take(self) -> tuple[Commit, Instant]:
         """Begin to write all that is staged."""

@@ -2,6 +2,7 @@
 
 import select
 from collections.abc import Awaitable, Callable
+from time import perf_counter
 from typing import Protocol
 
 import attrs
@@ -13,6 +14,7 @@ from trio_nsqd.budget import Budget
 from trio_nsqd.net.stream import PromptStream
 
 _STREAMS_AT_ONCE = 256
+_PROMPT, _MOST_SKIPPED = 100e-6, 255
 _LONG_READ = 2 << 10  # its commands may take long enough to be worth a look at the clock
 
 Wait = Callable[[], Awaitable[None]]
@@ -26,7 +28,8 @@ class Turns(Protocol):
 
     def is_long(self) -> bool: ...
 
-    def end(self, saturated: bool) -> None: ...
+    def end(self, saturated: bool) -> bool:
+        """True if other tasks should run before the next turn."""
 
     def note_input(self) -> None:
         """A handler is about to run outside any turn."""
@@ -62,12 +65,21 @@ class Selector(Protocol):
 
     def poll(self, timeout: float, most: int, /) -> list[tuple[int, int]]: ...
 
+    def spin(self, most: int, /) -> list[tuple[int, int]]:
+        """Poll for a moment, if that is likely to pay."""
+
     async def wait(self) -> None:
         """Until `poll` may find something."""
 
 
 class Epoll:
+    """To sleep and be woken takes longer than a prompt client does to answer, so such a client is polled for a moment.
+
+    Each time that is in vain, it is tried half as often.
+    """
+
     def __init__(self) -> None:
+        self._skip = self._penalty = 0
         self._epoll = select.epoll()
         self.poll, self.close = self._epoll.poll, self._epoll.close
 
@@ -76,6 +88,17 @@ class Epoll:
 
     def remove(self, fileno: int) -> None:
         self._epoll.unregister(fileno)
+
+    def spin(self, most: int) -> list[tuple[int, int]]:
+        if self._skip:
+            self._skip -= 1
+            return []
+        until = perf_counter() + _PROMPT
+        while not (ready := self.poll(0, most)) and perf_counter() < until:
+            pass
+        self._penalty = self._penalty // 2 if ready else min(2 * self._penalty + 1, _MOST_SKIPPED)
+        self._skip = 0 if ready else self._penalty
+        return ready
 
     async def wait(self) -> None:
         await trio.lowlevel.wait_readable(self._epoll)
@@ -99,6 +122,7 @@ class Poller(Inlet):
         self._selector = selector
         self._loans: dict[int, _Loan] = {}
         self._armed: set[int] = set()
+        self._woke_a_reader = False
 
     async def serve(self, stream: PromptStream, handler: Handler) -> Wait | None:
         fileno = stream.fileno()
@@ -125,16 +149,17 @@ class Poller(Inlet):
             self._selector.remove(fileno)
 
     async def run(self) -> None:
-        poll, turns = self._selector.poll, self._turns
+        selector, turns = self._selector, self._turns
         while True:
-            await self._selector.wait()
-            while ready := poll(0, _STREAMS_AT_ONCE):
-                while ready:
-                    turns.begin()
-                    ready = self._read(ready)
-                    turns.end(True)
+            ready = selector.poll(0, _STREAMS_AT_ONCE)
+            if not ready and (turns.end(False) or not (ready := selector.spin(_STREAMS_AT_ONCE))):
+                await selector.wait()
+            while ready:
+                turns.begin()
+                ready = self._read(ready)
+                if turns.end(True) or self._woke_a_reader:
+                    self._woke_a_reader = False
                     await trio.lowlevel.checkpoint()
-            turns.end(False)
 
     def _read(self, ready: list[tuple[int, int]]) -> list[tuple[int, int]]:
         """Returns those that it left for the next turn."""
@@ -158,3 +183,4 @@ class Poller(Inlet):
     def _wake(self, fileno: int, result: outcome.Outcome[Wait | None]) -> None:
         if loan := self._loans.pop(fileno, None):  # else its handler had it cancelled
             reschedule(loan.reader, result)
+            self._woke_a_reader = True
