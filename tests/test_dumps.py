@@ -214,7 +214,8 @@ async def test_what_exists_keeps_its_settings_and_is_never_unpaused(rig):
     [
         (b"oops\n", "malformed"),
         (lines(message("x", c="ready")).replace(b'"x"', b'"\xe9"'), "UTF-8"),
-        (lines(message("x", c="ready") | {"key": "k"}), "unknown field `key`"),
+        (lines(message("x", c="ready") | {"colour": "k"}), "unknown field `colour`"),
+        (lines(message("x", c="ready") | {"key": {"digest": "k", "due": 0}}), "key.digest"),
         (lines(message("", c="ready")), "may not be empty"),
         (lines(message("x", c="deferred")), "with a `due`"),
         (lines(message("x", c="retained")), "a `state` is"),

@@ -35,6 +35,8 @@ async def test_settings_default_to_flags_and_survive(idle_rig):
         "max_bytes": 1 << 20,
         "overflow": "drop-oldest",
         "retain": "2h0m0s",
+        "key_window": "10m0s",
+        "max_keys": 5_000_000,
     }
     assert await rig.ok(f"POST /channel/config?{C}&max_attempts=default") == {"max_attempts": 4, "ttl": "1m30s"}
 

@@ -5,7 +5,9 @@ from contextlib import suppress
 
 import pytest
 
+from trio_nsqd.broker.keyring import Keyring
 from trio_nsqd.channel.channel import Channel
+from trio_nsqd.log import recovered_keys
 from trio_nsqd.log.journal import Journal
 from trio_nsqd.log.journal_file import JournalFile
 from trio_nsqd.log.segments import Segments
@@ -23,13 +25,16 @@ RARE_EVENTS = {
     "disk faults",
     "freezes",
     "journal files reused",
+    "keys used again",
     "kills",
+    "messages cancelled",
     "messages replayed",
     "messages skipped",
     "older databases refused",
     "power cuts",
     "publishes to a topic not created",
     "reads that were waited for",
+    "retries that were repeats",
     "segments cut down to stragglers",
     "segments made by spills",
     "sends that waited",
@@ -139,5 +144,19 @@ def folder_not_synced(monkeypatch):
 def test_catches_a_planted_bug(plant, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=r"seed \d+: .*(should have|has a gap|were lost|depth of|is gone)"):
+        for seed in range(100):
+            simulate(seed)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "complaint"),
+    [
+        (recovered_keys, "recover", lambda *_: {}, "stored twice|is lost|changed its ID|should have|depth of"),
+        (Keyring, "mark_cancelled", lambda *_: None, "not its own|should have|depth of"),
+    ],
+)
+def test_catches_a_planted_bug_in_keys(owner, name, fault, complaint, monkeypatch):
+    monkeypatch.setattr(owner, name, fault)
+    with pytest.raises(AssertionError, match=complaint):
         for seed in range(100):
             simulate(seed)

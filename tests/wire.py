@@ -22,6 +22,18 @@ def mpub(topic, bodies):
     return f"MPUB {topic}\n".encode() + sized(len(bodies).to_bytes(4) + b"".join(map(sized, bodies)))
 
 
+def kpub(topic, key, body, ms=0):
+    return f"KPUB {topic} {ms}\n".encode() + sized(key) + sized(body)
+
+
+def kmpub(topic, key, bodies, ms=0):
+    return f"KMPUB {topic} {ms}\n".encode() + sized(key) + mpub(topic, bodies).partition(b"\n")[2]
+
+
+def cancel(topic, key):
+    return f"CANCEL {topic}\n".encode() + sized(key)
+
+
 def identify(**fields):
     return b"IDENTIFY\n" + sized(json.dumps(fields).encode())
 

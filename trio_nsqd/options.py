@@ -163,6 +163,10 @@ class Options:
     overflow: Annotated[str, Flag(_choice("reject", "drop-oldest"),
         "What a topic does at --max-bytes.")] = "reject"
     retain: Annotated[float, Flag(DURATION, "Keep finished messages this long, for replay.")] = 0.0
+    key_window: Annotated[float, Flag(DURATION,
+        "Remember a publish's key for this long after its message is due.")] = 600.0
+    max_keys: Annotated[int, Flag(COUNT,
+        "Most keys that a topic remembers. Past that, it refuses keyed publishes.")] = 5_000_000
 
     # Clients
     max_rdy_count: Annotated[int, Flag(COUNT, "Largest RDY count.")] = 2500

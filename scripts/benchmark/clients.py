@@ -36,7 +36,7 @@ def _exactly(sock, size):
 
 
 def identify(sock, transport):
-    """Ask for "tls", "snappy", "deflate" or "". What follows the reply is left unread, as it is in that transport."""
+    """Ask for "tls", "snappy", "deflate", "keys" or "". What follows the reply is left unread."""
     feature = {"tls": "tls_v1", "": "feature_negotiation"}.get(transport, transport)
     sock.sendall(b"  V2IDENTIFY\n" + sized(json.dumps({"feature_negotiation": True, feature: True}).encode()))
     features = json.loads(_exactly(sock, int.from_bytes(_exactly(sock, 4)))[4:])
@@ -60,9 +60,9 @@ class Compression:
 class Client:
     """A connection that blocks, except within `drive`."""
 
-    def __init__(self, server, transport=""):
+    def __init__(self, server, transport="", feature=""):
         self.socket, self._compression, self._unsent = connect(server.tcp), Compression.named(transport), bytearray()
-        identify(self.socket, transport)
+        identify(self.socket, transport or feature)
         if transport:
             self.expect(OK)
 
@@ -94,8 +94,8 @@ class Client:
 class Producer(Client):
     """Sends its commands, and keeps `window` of them unanswered."""
 
-    def __init__(self, server, commands, window=1):
-        super().__init__(server)
+    def __init__(self, server, commands, window=1, feature=""):
+        super().__init__(server, feature=feature)
         self._commands, self._window = commands, window
         self._sent = self.acknowledged = 0
         self._rest = b""

@@ -1,10 +1,10 @@
 """Runs the scenarios, and prints their figures at each size side by side."""
 
-from . import costs, crowds, failures, restarts, sizes
+from . import costs, crowds, failures, keys, restarts, sizes
 
 SCENARIOS = {
     scenario.__name__.replace("_", "-"): scenario
-    for module in (sizes, costs, crowds, restarts)
+    for module in (sizes, costs, crowds, restarts, keys)
     for scenario in module.SCENARIOS
 }
 

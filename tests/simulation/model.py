@@ -194,7 +194,7 @@ class Model:
         for topic in self.topics.values():
             for message in (*topic.waiting, *topic.handed_off):
                 if message.stored_at is not None and message.stored_at > synced_until:
-                    message.stored_at = None
+                    message.stored_at = message.id = None  # a retry under its key would store it anew
 
     def check_counts(self, stats):
         """`stats` is /stats' topics by name, taken while no publish is under way."""

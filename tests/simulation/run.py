@@ -11,6 +11,7 @@ from ..rig import open_rig
 from .admin import Admin
 from .audit import Audit
 from .clients import TIMEOUT, Clients
+from .keyed import WINDOW, KeyedProducer
 from .model import TOPICS, Model, unfinished
 from .server import RESERVE, SYNC_TIMEOUT, Server
 from .surroundings import surroundings
@@ -23,6 +24,7 @@ class Simulation:
         self.rig, self.rng, self.tally, self.model = rig, rng, tally, Model()
         self.server = Server(rig, rng, self.model, tally)
         self.clients = Clients(self.server)
+        self.keyed = KeyedProducer(self.server, self.clients)
         self.audit = Audit(self.server, self.clients)
         self.admin = Admin(self.server, self.clients, self.audit)
 
@@ -36,6 +38,7 @@ class Simulation:
             msg_timeout=TIMEOUT,
             sync_timeout=SYNC_TIMEOUT,
             min_free_disk=RESERVE,
+            key_window=WINDOW,
         )
         for name, retain in TOPICS.items():
             if retain or rng.random() < 0.5:
@@ -54,6 +57,9 @@ class Simulation:
         weights = {
             clients.publish: 30,
             clients.publish_into_a_crash: 1,
+            self.keyed.publish: 6,
+            self.keyed.repeat: 2,
+            self.keyed.cancel: 2,
             clients.answer: 25,
             clients.subscribe: 8,
             clients.disconnect: 4,

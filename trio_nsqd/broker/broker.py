@@ -23,6 +23,7 @@ from trio_nsqd.log.spiller import Spiller
 from trio_nsqd.log.store import Store, StoredTopic
 from trio_nsqd.logs import logger
 from trio_nsqd.model.declared import Declared
+from trio_nsqd.model.keys import digest_of
 from trio_nsqd.model.statistics import DROP_CAUSES, DiskStatistics, TopicStatistics
 from trio_nsqd.options import Options
 from trio_nsqd.protocol import names
@@ -46,6 +47,7 @@ class Broker:
         self.fuse = Fuse(store.nursery)
         self.turn = Turn(self.clock, self.fuse)
         self.draining = False
+        self._moving = False
         self.topics: dict[str, Topic] = {}
         self._store, self._nursery, self._health, self._journal = store, store.nursery, store.health, store.journal
         self._scanner, self._checkpoints = Scanner(self.fuse), Checkpoints(store)
@@ -156,12 +158,29 @@ class Broker:
             self.check_accepting()
         return (self.topics.get(name) or self.topic(name)).publish(bodies, size, delay)
 
+    def publish_once(self, name: str, key: bytes, bodies: list[Bytes], size: int, delay: float) -> tuple[Commit, bool]:
+        """The same under a key, and whether it is a repeat. That has the first's fate, which may be done already."""
+        digest, topic = digest_of(key), self.topics.get(name)
+        if topic and (first := topic.keys.commit_of(digest)):
+            topic.keys.count_repeat()
+            return first, True
+        self.check_accepting()
+        return (topic or self.topic(name)).publish_new_key(digest, bodies, size, delay), False
+
     def count_refusal(self, name: str, messages: int) -> None:
         if topic := self.topics.get(name):
             topic.count_refusal(messages)
 
     def drain(self) -> None:
         self.draining = True
+
+    def begin_move(self) -> None:
+        self.draining = self._moving = True
+
+    def check_not_moving(self) -> None:
+        """Raises Refused once another node may have copies of its messages, which it could not take back."""
+        if self._moving:
+            raise Refused("DRAINING", "this node's messages and keys are moving to another")
 
     def delete_topic(self, topic: Topic) -> None:
         del self.topics[topic.name]

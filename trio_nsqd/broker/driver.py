@@ -18,7 +18,7 @@ from trio_nsqd.log.log import Log
 from trio_nsqd.log.reader import Reader
 from trio_nsqd.model import rows
 from trio_nsqd.model.instant import Instant
-from trio_nsqd.model.lanes import Lanes
+from trio_nsqd.model.lanes import Lanes, lane_of
 from trio_nsqd.model.rows import Changes, SavedChannel
 from trio_nsqd.model.run import Gap
 from trio_nsqd.model.settings import ChannelSettings, Overrides, TopicSettings, resolve
@@ -70,6 +70,7 @@ class ChannelDriver:
         self._reader = Reader(topic.logs, self._on_arrival)
         self._subscribers: dict[Consumer, Subscriber] = {}
         self._stored_pages = {*saved.pages}
+        self._since = saved.row.since
         self._dirty = self._reading = False
         self.latency = None
         if self._options.e2e_processing_latency_percentiles:
@@ -152,6 +153,10 @@ class ChannelDriver:
         if self._channel.add(lane, start, end, size) or self._bounded:
             self._schedule(self)
 
+    def was_there_for(self, position: int) -> bool:
+        """Whether it was made in time to be given that message."""
+        return position >= self._since[lane_of(position)]
+
     def add_backlogs(self, backlogs: Lanes[Backlog]) -> None:
         self._channel.add_backlogs(backlogs)
         self.changed()
@@ -167,7 +172,7 @@ class ChannelDriver:
         row, pages = self._channel.take_changes(self._clock.read())
         if self.durable:
             key = partial(rows.key, self._topic.number, self.name)
-            changes[key()] = attrs.evolve(row, settings=self.overrides, follows=follows)
+            changes[key()] = attrs.evolve(row, settings=self.overrides, follows=follows, since=self._since)
             changes |= {key(number): page for number, page in pages.items() if page or number in self._stored_pages}
             self._stored_pages -= pages.keys()
             self._stored_pages.update(number for number, page in pages.items() if page)

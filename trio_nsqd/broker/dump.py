@@ -15,7 +15,8 @@ from trio_nsqd.broker.driver import ChannelDriver
 from trio_nsqd.broker.topic import Topic
 from trio_nsqd.broker.walk import Window, next_window
 from trio_nsqd.model import dump
-from trio_nsqd.model.lanes import LANE_LENGTH, STARTS
+from trio_nsqd.model.keys import Key
+from trio_nsqd.model.lanes import END, LANE_LENGTH, STARTS
 from trio_nsqd.model.run import Run
 from trio_nsqd.model.settings import spell
 from trio_nsqd.model.standing import UNFINISHED, State, Survey
@@ -23,6 +24,7 @@ from trio_nsqd.protocol.frames import HEAD_SIZE, MESSAGE_HEAD
 
 PAGE_SIZE = 1 << 20  # it ends with the window that takes it past this
 _MOST_WINDOWS = 500
+_AMONG_KEYS = END + 1  # as a cursor's end. Its position is then the number of a page of keys.
 
 Surveys = dict[Topic | ChannelDriver, Survey]
 
@@ -51,6 +53,7 @@ class Dump:
     channel: str | None = None
     states: Collection[State] = UNFINISHED
     observe: Callable[[Topic, Window, Surveys], None] = lambda topic, window, surveys: None
+    finished_keys: bool = True  # whether to add the keys that no message brings along
 
     async def page(self, after: Cursor | None) -> Page:
         """Raises OSError."""
@@ -69,6 +72,14 @@ class Dump:
                     if size >= PAGE_SIZE or windows == _MOST_WINDOWS:
                         page.next = Cursor(topic.name, start, end)
                         return page
+            number = after.position if after and (after.topic, after.end) == (topic.name, _AMONG_KEYS) else 0
+            while self.finished_keys and (found := topic.keys.page_from(number)):
+                page.parts.append(dump.encode([_key(topic, key) for key in found[1]]))
+                size, number = size + len(page.parts[-1]), found[0] + 1
+                if size >= PAGE_SIZE:
+                    page.next = Cursor(topic.name, number, _AMONG_KEYS)
+                    return page
+                await trio.lowlevel.checkpoint()
             await trio.lowlevel.checkpoint()
         page.parts.append(dump.encode([dump.End()]))
         return page
@@ -90,7 +101,7 @@ class Dump:
         if not isinstance(window.found, Run):
             page.damaged += sum(map(any, zip(*surveys.values(), strict=True)))
             return 0
-        messages = _messages(topic, window.found, window.start, surveys)
+        messages = _messages(topic, window.found, window.start, surveys, _keys(topic, window))
         page.parts.append(dump.encode(messages))
         page.messages += len(messages)
         return len(page.parts[-1])
@@ -99,12 +110,28 @@ class Dump:
 def _stretches(topic: Topic, after: Cursor | None) -> Iterator[Cursor]:
     """What is left to go through of each lane."""
     first = after if after and after.topic == topic.name else Cursor(topic.name, 0, topic.logs.immediate.end)
-    yield first
+    if first.end != _AMONG_KEYS:
+        yield first
     if first.end < LANE_LENGTH:
         yield Cursor(topic.name, STARTS.deferred, topic.logs.deferred.end)
 
 
-def _messages(topic: Topic, run: Run, start: int, surveys: Surveys) -> list[dump.Message]:
+def _key(topic: Topic, key: Key) -> dump.Key:
+    return dump.Key(topic.name, key.digest.hex(), key.due * 1_000_000)
+
+
+def _keys(topic: Topic, window: Window) -> dict[int, dump.MessageKey]:
+    """By position."""
+    keys: dict[int, dump.MessageKey] = {}
+    for key in topic.keys.between(window.start, window.end):
+        positions = range(max(key.start, window.start), min(key.end, window.end))
+        keys |= dict.fromkeys(positions, dump.MessageKey(key.digest.hex(), key.due * 1_000_000))
+    return keys
+
+
+def _messages(
+    topic: Topic, run: Run, start: int, surveys: Surveys, keys: dict[int, dump.MessageKey]
+) -> list[dump.Message]:
     """Neighbours mostly stand alike, so their channels are worked out once for all of them."""
     messages, names = [], [None if holder is topic else holder.name for holder in surveys]
     for standings, same in groupby(zip(*surveys.values(), strict=True)):
@@ -117,4 +144,7 @@ def _messages(topic: Topic, run: Run, start: int, surveys: Surveys) -> list[dump
                 _, _, timestamp, _, id = MESSAGE_HEAD.unpack_from(frames, at)
                 at += HEAD_SIZE + size
                 messages.append(dump.message(topic.name, timestamp, channels or None, id, due, frames[at - size : at]))
+            if keys:
+                for position, message in enumerate(messages[first - start :], first):
+                    message.key = keys.get(position)
     return messages

@@ -1,7 +1,7 @@
 """Reading records of a dump into the broker, in order, so that a failure has all before it stored and none after."""
 
 from collections.abc import Iterable, Iterator
-from itertools import compress, groupby
+from itertools import compress, groupby, islice
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +11,7 @@ import trio
 from trio_nsqd.broker.broker import Broker
 from trio_nsqd.broker.driver import ChannelDriver
 from trio_nsqd.broker.topic import Topic
+from trio_nsqd.channel.waiting import SLICE
 from trio_nsqd.log.committer import Refused
 from trio_nsqd.log.loaded import Parcel, Placement, due_ms
 from trio_nsqd.model import dump
@@ -83,7 +84,16 @@ class Load:
                 self._define([*same])
                 await trio.lowlevel.checkpoint()
             await self.broker.save()
+        if keys := [record for record in records if isinstance(record, dump.Key)]:
+            await self._store_keys(keys)
         self._done += len(records)
+
+    async def _store_keys(self, records: list[dump.Key]) -> None:
+        for name, same in groupby(records, attrgetter("topic")):
+            while keys := [*islice(same, SLICE)]:
+                self.broker.topic(name).keys.add_alone({bytes.fromhex(key.digest): due_ms(key.due) for key in keys})
+                await trio.lowlevel.checkpoint()
+        await self.broker.save()
 
     def _define(self, records: list[dump.Topic | dump.Channel]) -> None:
         old = self.broker.topics.get(records[0].topic)
@@ -126,7 +136,9 @@ class Load:
         for placement, same in groupby(filter(None, map(attrgetter("channels"), messages))):
             placements += [_requeued(placement) if self.requeue else placement] * len([*same])
         dues = [due_ms(each.due) for each in messages] if messages[0].due is not None else []
-        return Parcel(bodies, [int(each.timestamp) for each in messages], dues, placements)
+        keys = [*map(attrgetter("key"), messages)]
+        keys = [key and (bytes.fromhex(key.digest), due_ms(key.due)) for key in keys] if any(keys) else []
+        return Parcel(bodies, [int(each.timestamp) for each in messages], dues, placements, keys)
 
     async def _commit(self, topic: Topic, parcel: Parcel) -> None:
         with topic.holding_back():
@@ -139,9 +151,7 @@ class Load:
         self.broker.check_accepting()
         if topic.deleted or any(channel.deleted for channel in channels):
             raise Refused("TOPIC_NOT_FOUND", f"{topic.label}, or a channel of it, was deleted meanwhile")
-        commit, done = topic.load(parcel), trio.Event()
-        commit.watch(done.set)
-        await done.wait()
+        await (commit := topic.load(parcel)).wait()
         if commit.error:
             raise Refused("LOAD_FAILED", commit.error)
         self.messages += len(parcel.bodies)

@@ -47,7 +47,7 @@ class Move:
         return [topic for topic in self._broker.topics.values() if not topic.ephemeral]
 
     def _hold(self) -> None:
-        self._broker.drain()
+        self._broker.begin_move()
         if (now := trio.current_time()) >= self._renew_at:
             self._renew_at = now + _HOLD / 4
             for topic in self._durable_topics():

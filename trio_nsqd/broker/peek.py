@@ -62,6 +62,7 @@ class WithRetained:
             kept = spans.of_positions(map(position_of, topic.kept_between(start, end)))
             retained = spans.merge([*kept, (max(start, topic.logs.at(start).start), end)])
             others = [*topic.withheld(lane_of(start)).between(start, end), *topic.foreign_to(self.channel.name)]
+            others += [(part.start, part.end) for part in topic.cancelled_between(start, end)]
             for low, high in spans.subtract(retained, others):
                 part = slice(low - start, high - start)
                 survey[part] = [standing or RETAINED for standing in survey[part]]

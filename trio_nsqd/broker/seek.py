@@ -83,6 +83,7 @@ class Seek:
         withheld = Backlog() if self.channel.watching else self.topic.withheld(lane)
         end, size = withheld.start(log.end), log.bytes - bytes_before - withheld.bytes
         foreign = [part for part in self.topic.reserved if not part.is_for(self.channel.name)]
+        foreign += self.topic.cancelled_between(start, end)
         for part in foreign:
             size -= (
                 part.bytes * spans.count(spans.clip([(part.start, part.end)], start, end)) // (part.end - part.start)
@@ -114,7 +115,8 @@ class Seek:
             if isinstance(run, Run):  # asked for again, since they may have expired meanwhile
                 offered, epoch, position = [], self.clock.read().epoch, run.end
                 for entry in self.topic.kept_between(first, min(run.end, end)):
-                    if run.timestamp(at := position_of(entry)) >= since:
+                    at = position_of(entry)
+                    if run.timestamp(at) >= since and not self.topic.cancelled_between(at, at + 1):
                         offered.append(
                             entries.pack(run.dues[at - run.first] - epoch, at, entries.size_of(entry), 0, DEFERRED)
                         )

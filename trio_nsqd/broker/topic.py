@@ -12,6 +12,7 @@ import trio
 
 from trio_nsqd.broker.checkpoints import Sequel
 from trio_nsqd.broker.driver import ChannelDriver
+from trio_nsqd.broker.keyring import Keyring
 from trio_nsqd.broker.retention import Retention
 from trio_nsqd.broker.scanner import Alarm
 from trio_nsqd.broker.services import Services
@@ -74,6 +75,9 @@ class Topic:
         self._retention = Retention(saved, self._clock.read())
         self.kept_between = self._retention.kept_between
         self._kept_pages = {*saved.kept}
+        self.keys = Keyring(services, saved, self.settings, self.changed, self._may_return)
+        self.cancelled_between = self.keys.cancelled.between
+        self.cancelling = trio.Lock()  # so that of two cancels of one key, the second does not find it
         self._alarm = Alarm(services.scanner, self._on_alarm)
         self._watchers: dict[str, ChannelDriver] = {}
         self._receivers = self._watchers  # the channels that are given each message as it is committed
@@ -94,6 +98,14 @@ class Topic:
             self._check_cap(bodies, size)
         log = self.logs.deferred if delay else self.logs.immediate
         return self._committer.stage(log, self._committed, bodies, size, delay)
+
+    def publish_new_key(self, digest: bytes, bodies: list[Bytes], size: int, delay: float) -> Commit:
+        keys = self.keys
+        keys.check_room(1)
+        keys.stage(digest, commit := self.publish(bodies, size, delay))
+        log = self.logs.deferred if delay else self.logs.immediate
+        self._committer.add_key(log, keys.committed, digest, len(bodies), size)
+        return commit
 
     def _check_cap(self, bodies: list[Bytes], size: int) -> None:
         cap, used = self.settings.max_bytes, 0
@@ -128,6 +140,8 @@ class Topic:
         size = sum(map(len, parcel.bodies))
         if self.settings.max_bytes:
             self._check_cap(parcel.bodies, self._growth_by(parcel) if parcel.placements else size)
+        if parcel.keys:
+            self.keys.check_room(len({*filter(None, parcel.keys)}))
         log = self.logs.deferred if parcel.dues else self.logs.immediate
         return self._committer.stage_load(log, self._committed, parcel, size, partial(self._loaded, size))
 
@@ -142,6 +156,8 @@ class Topic:
 
     def _loaded(self, size: int, batches: list[LoadedBatch]) -> None:
         start, end, now = batches[0].first, batches[-1].end, self._clock.read()
+        if records := b"".join([batch.keys for batch in batches]):
+            self.keys.committed(records)
         if not (shares := loaded.shares(batches, now.epoch)):
             return self._committed(start, end, size)
         self._message_count += end - start
@@ -251,13 +267,15 @@ class Topic:
     def remove(self, sizes: Mapping[int, int], cause: str) -> int:
         """Drop those that it has not handed off of some nearby positions, given with their sizes. Returns how many."""
         low, high = min(sizes), max(sizes) + 1
-        for start, end in self._backlogs.at(low).between(low, high):
+        waiting = self._backlogs.at(low).between(low, high)
+        for start, end in spans.subtract(waiting, self.keys.cancelled.spans_between(low, high)):
             for first, last in spans.of_positions(at for at in range(start, end) if at in sizes):
                 rows.reserve(self.reserved, Reserved(first, last, sum(map(sizes.__getitem__, range(first, last)))))
         return self._waiting.remove(sizes, cause)
 
     def configure(self, overrides: Overrides) -> None:
         self.overrides, self.settings = overrides, resolve(TopicSettings, self._options, overrides)
+        self.keys.configure(self.settings)
         for channel in self.channels.values():
             channel.configure(channel.overrides)
         self._reconsider()
@@ -278,16 +296,18 @@ class Topic:
         for backlog in self._backlogs:
             backlog.clear()
         self._retention.clear()
+        key_rows = self.keys.close()
         if not self.ephemeral:
             pages = (rows.key(self.number, rows.KEPT, page) for page in self._kept_pages)
-            self._checkpoints.delete([rows.key(self.number), *pages])
+            self._checkpoints.delete([rows.key(self.number), *pages, *key_rows])
 
     # Its channels
 
     def channel(self, name: str, *, watching: bool = False) -> ChannelDriver:
         """Find it or make it. The first inherits the topic's backlog."""
         if name not in self.channels:
-            saved = SavedChannel(ChannelRow(settings=self.declared.settings_of(name)))
+            since = tuple(backlog.start(log.end) for backlog, log in zip(self._backlogs, self.logs, strict=True))
+            saved = SavedChannel(ChannelRow(settings=self.declared.settings_of(name), since=since))
             channel = self._add(name, saved, watching=watching)
             if channel.durable:
                 self._created_in[name] = self._checkpoints.next
@@ -370,6 +390,10 @@ class Topic:
         for channel in self.channels.values():
             yield from channel.pins(start, end)
 
+    def _may_return(self, start: int, end: int) -> bool:
+        log = self.logs.at(start)
+        return end > log.start or (not self.ephemeral and log.is_on_disk(start, end))
+
     def _held_between(self, start: int, end: int) -> Iterator[int]:
         if start >= end:
             return iter(())
@@ -413,16 +437,18 @@ class Topic:
         for number, page in self._retention.take_changes(now).items():
             changes[rows.key(self.number, rows.KEPT, number)] = page
             (self._kept_pages.add if page else self._kept_pages.discard)(number)
+        self.keys.snapshot(changes)
+        channel_rows = sum(channel.row_count for channel in self.channels.values())
         changes[rows.key(self.number)] = TopicRow(
             name=self.name,
             logs=[log.row() for log in self.logs],
-            backlog=self._waiting.rows(),
+            backlog=[*map(self.keys.cancelled.bridged, self._waiting.rows())],
             paused=self.paused,
             awaiting_channels=self.awaiting_channels,
             settings=self.overrides,
             reserved=[*self.reserved],
             history=[*self._retention.history],
-            children=len(self._kept_pages) + sum(channel.row_count for channel in self.channels.values()),
+            children=len(self._kept_pages) + self.keys.row_count + channel_rows,
         )
         plans = self._plan(now)
         return partial(self._reclaim, plans) if any(plans) else None
@@ -469,6 +495,10 @@ class Topic:
             max_bytes=settings.max_bytes,
             overflow=settings.overflow,
             retain_seconds=settings.retain,
+            key_count=self.keys.count,
+            repeat_count=self.keys.repeat_count,
+            key_window_seconds=settings.key_window,
+            max_keys=settings.max_keys,
         )
 
     def check_invariants(self) -> None:

@@ -22,6 +22,7 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "pub": pub.pub,
+    "cancel": pub.cancel,
     "tail": tail.tail,
     "stat": stat.stat,
     "peek": operate.peek,

@@ -1,4 +1,4 @@
-"""`trio-nsqd pub`."""
+"""`trio-nsqd pub` and `cancel`."""
 
 import codecs
 import os
@@ -18,6 +18,7 @@ import typer
 from trio_nsqd import values
 from trio_nsqd.cli.flags import UsageError
 from trio_nsqd.cli.target import Target, ToolError, checked, explaining_client_errors, tool, valid_name
+from trio_nsqd.protocol import keys
 from trio_nsqd.protocol.replies import Features
 
 if TYPE_CHECKING:  # the daemon imports this module too, and has no use for the client
@@ -127,6 +128,32 @@ class _Publisher:
         await self._wait(0)
 
 
+async def _gathered(source: AsyncGenerator[list[bytes], None], features: Features) -> list[bytes]:
+    """All of it, since one key covers one publish."""
+    bodies: list[bytes] = []
+    size, limit = 0, features.max_body_size or _MOST_PENDING
+    async with aclosing(source):
+        async for more in source:
+            bodies += more
+            size += sum(map(len, more))
+            if size > limit and len(bodies) > 1:
+                raise ToolError(f"with --key, the messages must together fit the daemon's --max-body-size of {limit}")
+    return bodies
+
+
+async def _publish_once(sender: "Sender", topic: str, delay: float, key: str, bodies: list[bytes]) -> None:
+    from trio_nsqd.client.publish import Publish
+
+    settled = trio.Event()
+    sender.submit(publish := Publish(topic, bodies, delay, settled.set, key))
+    await settled.wait()
+    publish.check()
+    if publish.repeated:
+        print(f"a repeat: {topic} remembers this key, so nothing was stored")
+    elif sys.stderr.isatty():
+        print(f"published {len(bodies):,} to {topic}", file=sys.stderr)
+
+
 @contextmanager
 def _progress_bar(shown: bool) -> Iterator[Callable[[int, int], None]]:
     if not shown:
@@ -153,6 +180,10 @@ async def pub(
     topic: Annotated[str, typer.Argument(metavar="TOPIC")],
     messages: Annotated[list[str] | None, typer.Argument(metavar="MESSAGE")] = None,
     defer: Annotated[str, typer.Option(metavar="DURATION", help="Deliver only after this long, such as 30s.")] = "0",
+    key: Annotated[
+        str | None,
+        typer.Option("--key", metavar="KEY", help="Publish all as one, unless the topic remembers this key."),
+    ] = None,
 ) -> None:
     """Publish each MESSAGE, or else each line of standard input.
 
@@ -163,6 +194,8 @@ async def pub(
 
     checked("topic", topic, valid_name)
     delay = checked("--defer", defer, values.duration)
+    if key is not None:
+        checked("--key", key, keys.encode)
     if messages and not all(messages):
         raise UsageError("a message cannot be empty")
     with explaining_client_errors():
@@ -171,6 +204,8 @@ async def pub(
             features = await sender.wait_connected()
             largest = features.max_msg_size
             source = _given(messages, largest) if messages else _lines(largest or 1 << 20)
+            if key is not None:
+                return await _publish_once(sender, topic, delay, key, await _gathered(source, features))
             with _progress_bar(sys.stderr.isatty() and not messages and not os.isatty(0)) as progress:
                 publisher = _Publisher(sender, topic, delay, progress)
                 try:
@@ -180,3 +215,22 @@ async def pub(
                     raise ToolError(f"{error}. The first {publisher.acknowledged} messages were acknowledged") from None
     if sys.stderr.isatty():
         print(f"published {publisher.acknowledged:,} to {topic}", file=sys.stderr)
+
+
+@tool
+async def cancel(
+    target: Target,
+    topic: Annotated[str, typer.Argument(metavar="TOPIC")],
+    key: Annotated[str, typer.Argument(metavar="KEY")],
+) -> None:
+    """Take back the publish with that key, from every channel where it is not in flight or finished."""
+    from trio_nsqd.client import open_producer
+
+    checked("topic", topic, valid_name)
+    checked("key", key, keys.encode)
+    with explaining_client_errors():
+        async with open_producer(target.checked_tcp_address(), timeout=_TIMEOUT, **target.client_options()) as producer:
+            result = await producer.cancel(topic, key)
+    if not result.found:
+        raise ToolError(f"topic {topic} does not remember that key on this node")
+    print(f"dropped {result.dropped} messages; too late for {result.too_late} channels")

@@ -6,9 +6,11 @@ from trio_nsqd.client.errors import Error, Invalid, OutcomeUnknown, Refused, Top
 from trio_nsqd.client.message import Message
 from trio_nsqd.client.producer import Producer, open_producer
 from trio_nsqd.client.settings import ConnectionOptions
+from trio_nsqd.protocol.keys import Cancellation
 
 __all__ = [
     "BlockingProducer",
+    "Cancellation",
     "ConnectionOptions",
     "Consumer",
     "Error",

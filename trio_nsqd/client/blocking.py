@@ -10,9 +10,10 @@ from functools import partial
 from typing import Self, Unpack
 
 from trio_nsqd.client.errors import Unavailable
-from trio_nsqd.client.publish import Body, Publish, several
+from trio_nsqd.client.publish import Body, Cancel, Publish, several
 from trio_nsqd.client.sender import DEFAULT_TIMEOUT, Sender
 from trio_nsqd.client.settings import Addresses, ConnectionOptions, Settings, listed
+from trio_nsqd.protocol.keys import Cancellation
 
 
 class _Worker:
@@ -84,17 +85,26 @@ class BlockingProducer:
         pid = os.getpid()
         return self._workers.get(pid) or self._workers.setdefault(pid, _Worker(self._new_sender()))
 
-    def publish(self, topic: str, body: Body, *, delay: float = 0) -> None:
-        """Publish one message, to be delivered after `delay` seconds."""
-        self._publish(topic, [body], delay)
+    def publish(self, topic: str, body: Body, *, delay: float = 0, key: str | None = None) -> bool:
+        """Publish one message, to be delivered after `delay` seconds. False if its `key` made it a repeat."""
+        return self._publish(topic, [body], delay, key)
 
-    def publish_many(self, topic: str, bodies: Iterable[Body]) -> None:
+    def publish_many(self, topic: str, bodies: Iterable[Body], *, key: str | None = None) -> bool:
         """Publish all of `bodies` or none. Together they must fit the daemon's `--max-body-size`."""
-        self._publish(topic, several(bodies), 0)
+        return self._publish(topic, several(bodies), 0, key)
 
-    def _publish(self, topic: str, bodies: list[Body], delay: float) -> None:
+    def cancel(self, topic: str, key: str) -> Cancellation:
+        """Take back the publish with that key, on the node in use, wherever it has yet to be delivered."""
         settled = threading.Event()
-        publish = Publish(topic, bodies, delay, settled.set)
+        self._send(cancel := Cancel(topic, key, settled.set), settled)
+        return cancel.result()
+
+    def _publish(self, topic: str, bodies: list[Body], delay: float, key: str | None) -> bool:
+        settled = threading.Event()
+        self._send(publish := Publish(topic, bodies, delay, settled.set, key), settled)
+        return not publish.repeated
+
+    def _send(self, publish: Publish, settled: threading.Event) -> None:
         self._worker().submit(publish)
         settled.wait()
         publish.check()

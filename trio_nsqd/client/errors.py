@@ -21,7 +21,7 @@ class Invalid(Refused, ValueError):
 
 
 class TopicFull(Refused):
-    """The topic is at its `max_bytes`, until its consumers catch up."""
+    """The topic is at its `max_bytes` until its consumers catch up, or at its `max_keys` until some expire."""
 
 
 class Unavailable(Refused):
@@ -35,7 +35,7 @@ class OutcomeUnknown(Error):
 def error_from(address: str, failure: Failure) -> Refused:
     """What an error frame means."""
     kind: type[Refused] = Refused
-    if failure.code in ("E_PUB_FAILED", "E_MPUB_FAILED", "E_DPUB_FAILED", "E_SUB_FAILED"):
+    if failure.code in ("E_PUB_FAILED", "E_MPUB_FAILED", "E_DPUB_FAILED", "E_SUB_FAILED", "E_CANCEL_FAILED"):
         kind = TopicFull if " failed TOPIC_FULL" in failure.text else Unavailable
     elif failure.code.startswith("E_BAD_"):
         kind = Invalid

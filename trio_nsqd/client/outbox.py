@@ -65,8 +65,11 @@ class Outbox:
         commands = []
         while self._waiting and self._weight < WINDOW and len(self._unanswered) < self._allowance:
             publish, _ = entry = self._waiting.popitem(last=False)
+            if publish.goes_alone and self._unanswered:
+                self._put_back(*entry)
+                break
             try:
-                publish.check_size(features)
+                publish.check_fit(features)
             except Invalid as reason:
                 publish.settle(reason)
                 continue
@@ -75,14 +78,14 @@ class Outbox:
             self._weight += publish.size + _OVERHEAD
         return b"".join(commands)
 
-    def answer(self, reason: Refused | None) -> None:
+    def answer(self, reason: Refused | None, reply: bytes = b"") -> None:
         """Settle the oldest unanswered publish: it was stored, or else refused for `reason`."""
         publish, _ = self._unanswered.popleft()
         self._weight -= publish.size + _OVERHEAD
         self._allowance += 1
         if reason:
             publish.not_stored()
-        publish.settle(reason)
+        publish.settle(reason, reply)
 
     def recall(self, *, maybe_stored: bool) -> None:
         """The connection has ended, so what it left unanswered waits for the next."""
@@ -93,7 +96,15 @@ class Outbox:
             if not maybe_stored:
                 publish.not_stored()
             if not publish.done:
-                self._waiting[publish] = deadline
-                self._waiting.move_to_end(publish, last=False)
+                self._put_back(publish, deadline)
         self._unanswered.clear()
         self._weight = 0
+
+    def _put_back(self, publish: Publish, deadline: float) -> None:
+        self._waiting[publish] = deadline
+        self._waiting.move_to_end(publish, last=False)
+
+    def take_pinned(self) -> list[tuple[Publish, float]]:
+        """After `recall`: those that no other node may be sent, with their deadlines."""
+        pinned = [publish for publish in self._waiting if publish.is_pinned]
+        return [(publish, self._waiting.pop(publish)) for publish in pinned]

@@ -1,15 +1,16 @@
 """Publishing from asyncio or Trio."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import Unpack
 
 import anyio
 import anyio.lowlevel
 
-from trio_nsqd.client.publish import Body, Publish, several
+from trio_nsqd.client.publish import Body, Cancel, Publish, several
 from trio_nsqd.client.sender import DEFAULT_TIMEOUT, Sender
 from trio_nsqd.client.settings import Addresses, ConnectionOptions, Settings
+from trio_nsqd.protocol.keys import Cancellation
 
 _LARGEST_GROUP = 128
 
@@ -42,21 +43,30 @@ class Producer:
         self._sender = sender
         self._group = _Group(sender.writes)
 
-    async def publish(self, topic: str, body: Body, *, delay: float = 0) -> None:
-        """Publish one message, to be delivered after `delay` seconds."""
-        await self._publish(topic, [body], delay)
+    async def publish(self, topic: str, body: Body, *, delay: float = 0, key: str | None = None) -> bool:
+        """Publish one message, to be delivered after `delay` seconds. False if its `key` made it a repeat."""
+        return not (await self._send(Publish(topic, [body], delay, self._join(), key))).repeated
 
-    async def publish_many(self, topic: str, bodies: Iterable[Body]) -> None:
+    async def publish_many(self, topic: str, bodies: Iterable[Body], *, key: str | None = None) -> bool:
         """Publish all of `bodies` or none. Together they must fit the daemon's `--max-body-size`."""
-        await self._publish(topic, several(bodies), 0)
+        return not (await self._send(Publish(topic, several(bodies), 0, self._join(), key))).repeated
 
-    async def _publish(self, topic: str, bodies: list[Body], delay: float) -> None:
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        sender, group = self._sender, self._group
-        if group.write != sender.writes or group.size >= _LARGEST_GROUP:
-            group = self._group = _Group(sender.writes)
-        publish = Publish(topic, bodies, delay, group.wake)
+    async def cancel(self, topic: str, key: str) -> Cancellation:
+        """Take back the publish with that key, on the node in use, wherever it has yet to be delivered."""
+        await self._send(cancel := Cancel(topic, key, self._join()))
+        return cancel.result()
+
+    def _join(self) -> Callable[[], None]:
+        """A place in the present group, for what is sent next."""
+        group = self._group
+        if group.write != self._sender.writes or group.size >= _LARGEST_GROUP:
+            group = self._group = _Group(self._sender.writes)
         group.size += 1
+        return group.wake
+
+    async def _send(self, publish: Publish) -> Publish:
+        sender, group = self._sender, self._group
+        await anyio.lowlevel.checkpoint_if_cancelled()
         sender.submit(publish)
         try:
             if publish.done:
@@ -67,6 +77,7 @@ class Producer:
             sender.withdraw(publish)
             raise
         publish.check()
+        return publish
 
 
 @asynccontextmanager

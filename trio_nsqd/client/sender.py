@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import anyio
+from anyio.abc import TaskGroup
 
 from trio_nsqd.client.connection import HANDSHAKE_TIMEOUT, Connection, connect
 from trio_nsqd.client.errors import Invalid, Refused, TopicFull, Unavailable, error_from
@@ -39,6 +40,7 @@ class Sender:
         self._trouble: Refused | None = None  # why the last connection ended
         self._closed: Refused | None = None  # why no publish is taken any more
         self._changed = Doorbell()
+        self._errands: set[Sender] = set()  # each retries keyed publishes on a node that this one has left
 
     def submit(self, publish: Publish) -> None:
         if self._closed:
@@ -50,6 +52,8 @@ class Sender:
     def withdraw(self, publish: Publish) -> None:
         """Never send it, or never again."""
         self._outbox.fail(publish, Refused("cancelled"))
+        for errand in self._errands:
+            errand.withdraw(publish)
         self._changed.ring()
 
     async def wait_connected(self) -> Features:
@@ -67,7 +71,7 @@ class Sender:
             async with in_background(self._run):
                 yield
                 self._closed = self._closed or reason
-                while self._outbox.next_deadline < math.inf:
+                while self._outbox.next_deadline < math.inf or self._errands:
                     await self._changed.wait()
         finally:
             self._close(reason)
@@ -75,6 +79,8 @@ class Sender:
     def _close(self, reason: Refused) -> None:
         self._closed = self._closed or reason
         self._fail_due(math.inf, reason)
+        for errand in self._errands:
+            errand._close(reason)
 
     def _fail_due(self, now: float, reason: Refused) -> None:
         self._outbox.fail_due(now, reason)
@@ -98,7 +104,7 @@ class Sender:
                 await self._connect_once()
             else:
                 tasks.start_soon(self._watch_progress)
-                await self._keep_connected()
+                await self._keep_connected(tasks)
 
     async def _enforce_deadlines(self) -> None:
         while True:
@@ -127,7 +133,7 @@ class Sender:
                 break
         self._close(reason)
 
-    async def _keep_connected(self) -> None:
+    async def _keep_connected(self, tasks: TaskGroup) -> None:
         outages = {address: Outage(address) for address in self._addresses}
         while True:
             reasons = []
@@ -136,6 +142,8 @@ class Sender:
                     reason, _ = await self._use(address, outage)
                     if not self._culprit_found:
                         break
+                if len(outages) > 1:
+                    self._leave_pinned(address, tasks)
                 outage.failed(reason)
                 reasons.append(reason)
                 self._trouble = reason
@@ -143,10 +151,25 @@ class Sender:
                 self._fail_due(math.inf, reason)  # a wrong secret, say, is not worth waiting out
             await anyio.sleep(RECONNECTING.delay(min(outage.failures for outage in outages.values())))
 
+    def _leave_pinned(self, address: str, tasks: TaskGroup) -> None:
+        """What that node may have stored under a key is retried there, while all else moves on to the next."""
+        if pinned := self._outbox.take_pinned():
+            errand = Sender(address, self._timeout, self._settings)
+            for publish, deadline in pinned:
+                errand._outbox.submit(publish, deadline)
+            self._errands.add(errand)
+            tasks.start_soon(self._run_errand, errand)
+
+    async def _run_errand(self, errand: "Sender") -> None:
+        async with errand.running():
+            pass
+        self._errands.remove(errand)
+        self._changed.ring()
+
     async def _use(self, address: str, outage: Outage | None = None) -> tuple[Refused, bool]:
         """Publish through `address` for as long as possible. Returns why that ended, and whether it began."""
         self._explained = self._culprit_found = False
-        wishes = {"keep_open_on_refusal": not self._settings.fail_fast}
+        wishes = {"keep_open_on_refusal": not self._settings.fail_fast, "keys": True}
         try:
             async with connect(address, self._settings, wishes, min(self._patience, HANDSHAKE_TIMEOUT)) as connection:
                 if outage:
@@ -171,7 +194,7 @@ class Sender:
                 if isinstance(reply, Failure):
                     self._on_failure(self._connection, reply)
                 elif self._outbox.unanswered:
-                    self._outbox.answer(None)
+                    self._outbox.answer(None, reply)
             if self._outbox.waiting:
                 self._flush()
         finally:

@@ -43,7 +43,7 @@ class Request(msgspec.Struct, gc=False):
 
 
 def _split_target(target: bytes) -> tuple[str, Query]:
-    path, _, query = target.decode("latin-1").partition("?")
+    path, _, query = target.decode(errors="replace").partition("?")
     if not path.startswith("/") and "://" in path:
         path = "/" + path.split("://", 1)[1].partition("/")[2]
     return unquote(path), Query(query)

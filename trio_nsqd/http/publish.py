@@ -1,18 +1,21 @@
-"""/pub and /mpub."""
+"""/pub, /mpub and /topic/cancel."""
 
 import re
 
 import trio
 
+from trio_nsqd.broker import cancel as cancelling
 from trio_nsqd.http import guard, params
-from trio_nsqd.http.messages import HttpError, Request, Response
+from trio_nsqd.http.messages import HttpError, Request, Response, json_response
 from trio_nsqd.log.committer import Refused
 from trio_nsqd.node import Node
+from trio_nsqd.protocol import keys
 from trio_nsqd.protocol.bodies import Limits, MultiBody
 from trio_nsqd.protocol.errors import ClientError
 from trio_nsqd.protocol.frames import Bytes
 
 _MILLISECONDS = re.compile(r"\+?[0-9]{1,18}")
+_REPEAT = "X-Nsq-Repeat: true\r\n"
 _SLICE = 128 << 10  # of a body, split before other tasks get a turn
 
 
@@ -39,9 +42,28 @@ async def mpub(node: Node, request: Request) -> Response:
     split = _binary_bodies if params.switch(request, "binary", False) else _lines
     bodies, size = await split(request.body, Limits(options.max_msg_size, options.max_body_size, 0))
     if not bodies:
+        if "key" in request.query:
+            raise HttpError(400, "MSG_EMPTY")  # there is nothing to store the key with
         await node.broker.topic(topic).stored()
         return Response(b"OK")
     return _stage(node, request, topic, bodies, size)
+
+
+async def cancel(node: Node, request: Request) -> Response:
+    topic = await _permitted_topic(node, request)
+    try:
+        result = await cancelling.cancel(node.broker, topic, _key(request))
+    except Refused as refusal:
+        raise HttpError(503, refusal.code, str(refusal)) from None
+    if not result.found:
+        raise HttpError(404, "KEY_NOT_FOUND", f"topic {topic} does not remember that key on this node")
+    return json_response(result)
+
+
+def _key(request: Request) -> bytes:
+    if len(request.query.pairs) > len(request.query) and "key" in request.query.repeated():
+        raise HttpError(400, "REPEATED_ARG", "key is given more than once")
+    return params.parsed("key", params.required(request, "key"), keys.encode)
 
 
 async def _lines(data: bytes, limits: Limits) -> tuple[list[Bytes], int]:
@@ -94,6 +116,9 @@ def _stage(node: Node, request: Request, name: str, bodies: list[Bytes], size: i
         longest = round(node.options.longest_defer * 1000)
         raise HttpError(400, "INVALID_DEFER", f"defer takes 0 to {longest} ms; --max-defer-timeout sets the limit")
     try:
+        if "key" in request.query:
+            commit, repeat = node.broker.publish_once(name, _key(request), bodies, size, delay)
+            return Response(b"OK", headers=_REPEAT if repeat else "", commit=None if commit.done else commit)
         return Response(b"OK", commit=node.broker.publish(name, bodies, size, delay))
     except Refused as refusal:
         node.broker.count_refusal(name, len(bodies))

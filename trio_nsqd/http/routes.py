@@ -42,6 +42,7 @@ ROUTES: dict[tuple[str, str], Route] = {
     ("GET", "/metrics"): Route(OPEN, status.metrics, reply_size=status.stats_size),
     ("POST", "/pub"): Route(PUBLISH, publish.pub),
     ("POST", "/mpub"): Route(PUBLISH, publish.mpub),
+    ("POST", "/topic/cancel"): Route(PUBLISH, publish.cancel, (*TOPIC, "key")),
     ("POST", "/topic/create"): Route(CHANGE, admin.create_topic, TOPIC),
     ("POST", "/topic/delete"): Route(CHANGE, admin.delete_topic, TOPIC),
     ("POST", "/topic/empty"): Route(CHANGE, admin.empty_topic, TOPIC),

@@ -45,7 +45,8 @@ async def dump(node: Node, request: Request) -> Response:
     if channel is not None and not any(channel in t.channels and t.channels[channel].durable for t in topics.values()):
         raise HttpError(404, "CHANNEL_NOT_FOUND")
     states = params.states(request, UNFINISHED, default=UNFINISHED)
-    return _page_response(await Dump(topics, channel, states).page(params.optional(request, "after", _cursor)))
+    job = Dump(topics, channel, states, finished_keys=channel is None and states == UNFINISHED)
+    return _page_response(await job.page(params.optional(request, "after", _cursor)))
 
 
 async def load(node: Node, request: Request) -> Response:

@@ -23,10 +23,14 @@ _EITHER = {
 }
 _TOPIC = _EITHER | {
     "message_bytes_total": "Bytes of those messages.",
-    "rejected_count_total": "Messages refused: at max_bytes, on a full disk, or while draining.",
+    "rejected_count_total": "Messages refused: at max_bytes or max_keys, on a full disk, or while draining.",
     "disk_bytes": "Size of the topic's segments, and of its messages in the journal.",
     "max_bytes": "The cap on unfinished messages; 0 is none.",
     "retain_seconds": "How long finished messages are kept.",
+    "key_count": "Keys remembered.",
+    "repeat_count_total": "Publishes that stored nothing, because their key was remembered.",
+    "key_window_seconds": "How long a key is remembered after its message is due.",
+    "max_keys": "The cap on remembered keys.",
 }
 _CHANNEL = _EITHER | {
     "in_flight_count": "Messages with a consumer.",

@@ -15,6 +15,7 @@ from trio_nsqd.log.loaded import LoadedBatch, Parcel
 from trio_nsqd.log.log import Log
 from trio_nsqd.log.sink import Sink
 from trio_nsqd.model.instant import Instant
+from trio_nsqd.model.keys import RECORD
 from trio_nsqd.protocol.frames import Bytes
 from trio_nsqd.wakeup import Wakeup
 
@@ -44,6 +45,18 @@ class Commit:
         self._watchers: dict[Callable[[], None], None] = {}
         self.watch = self._watchers.setdefault  # each publisher gives it a function, to be called once when it is done
 
+    @classmethod
+    def succeeded(cls) -> "Commit":
+        commit = cls()
+        commit._settle(None)
+        return commit
+
+    async def wait(self) -> None:
+        """Until it is done, which it must not be yet."""
+        done = trio.Event()
+        self.watch(done.set)
+        await done.wait()
+
     def _settle(self, error: str | None) -> None:
         self.done, self.error = True, error
         for watcher in self._watchers:
@@ -60,6 +73,22 @@ class _Load(msgspec.Struct, gc=False):
     batches: list[LoadedBatch] = []
 
 
+class _Keyed(msgspec.Struct, gc=False):
+    """The keys among a log's staged publishes, and who hears of their records once those are committed."""
+
+    committed: Callable[[bytes], None]
+    keys: list[tuple[bytes, int, int, int]] = []  # each digest, its first body's index, its count of bodies, their size
+
+    def records(self, first: int, dues: list[int], now_ms: int) -> bytes:
+        pack = RECORD.pack
+        return b"".join(
+            [
+                pack(digest, dues[at] if dues else now_ms, first + at, count, size)
+                for digest, at, count, size in self.keys
+            ]
+        )
+
+
 class _Staged(msgspec.Struct, gc=False):
     """One log's share of a commit."""
 
@@ -69,6 +98,7 @@ class _Staged(msgspec.Struct, gc=False):
     delays: list[int]  # in ms, for each body of the deferred lane
     batches: list[Batch] = []
     loads: tuple[_Load, ...] = ()  # they follow the bodies
+    keyed: _Keyed | None = None
 
 
 class Committer:
@@ -106,6 +136,12 @@ class Committer:
             self._on_staged()
         self._weight = weight
         return self._commit
+
+    def add_key(self, log: Log, committed: Callable[[bytes], None], digest: bytes, count: int, size: int) -> None:
+        """Give a key to the `count` bodies that were staged just now, to be stored in the same write."""
+        staged = self._staged[log]
+        staged.keyed = staged.keyed or _Keyed(committed)
+        staged.keyed.keys.append((digest, len(staged.bodies) - count, count, size))
 
     def stage_load(
         self, log: Log, committed: Committed, parcel: Parcel, size: int, loaded: Callable[[list[LoadedBatch]], None]
@@ -194,6 +230,8 @@ class Committer:
                 if not len(batches) % _BATCHES_AT_ONCE:
                     yield
             count += len(staged.bodies)
+            if staged.keyed:
+                staged.batches[0].keys = staged.keyed.records(log.end, dues, now.wall_ms)
             for load in staged.loads:
                 after = batches[-1] if staged.batches or load is not staged.loads[0] else None
                 load.batches += log.prepare_loaded(load.parcel, after, now.wall_ms)
@@ -212,6 +250,8 @@ class Committer:
                 log.append(batch)
             if staged.batches:
                 staged.committed(start, log.end, staged.size)
+                if staged.keyed:
+                    staged.keyed.committed(staged.batches[0].keys)
             for load in staged.loads:
                 for loaded in load.batches:
                     log.append_loaded(loaded)

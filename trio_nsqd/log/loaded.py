@@ -9,6 +9,7 @@ import attrs
 from trio_nsqd.log.batch import Batch
 from trio_nsqd.model import entries, rows, spans
 from trio_nsqd.model.entries import DEAD, DEFERRED, READY, pack, position_of
+from trio_nsqd.model.keys import RECORD
 from trio_nsqd.model.rows import PAGE_SIZE, Changes, Page, Reserved, SavedPage, SavedTopic
 from trio_nsqd.model.spans import Span
 from trio_nsqd.model.standing import Standing
@@ -25,6 +26,7 @@ class Parcel:
     timestamps: list[int]
     dues: list[int]  # in wall-clock ms, for the deferred lane
     placements: list[Placement]  # with none, they are the topic's to hand off, as a publish is
+    keys: list[tuple[bytes, int] | None]  # a digest, and when the key's window began
 
 
 class LoadedBatch(Batch, array_like=True, gc=False):
@@ -34,6 +36,17 @@ class LoadedBatch(Batch, array_like=True, gc=False):
     ordered: bool = True  # whether its timestamps rise
     loaded_at: int = 0  # wall-clock ms
     placements: tuple[tuple[int, Placement], ...] = ()  # each after the number of consecutive messages that share it
+
+
+def key_records(keys: list[tuple[bytes, int] | None], first: int, sizes: list[int]) -> bytes:
+    """For messages from that position on. Neighbours with one key share a record."""
+    records, at = [], 0
+    for key, same in groupby(keys):
+        count = len([*same])
+        if key:
+            records.append(RECORD.pack(*key, first + at, count, sum(sizes[at : at + count])))
+        at += count
+    return b"".join(records)
 
 
 def counted(placements: list[Placement]) -> tuple[tuple[int, Placement], ...]:

@@ -7,7 +7,7 @@ import trio
 from trio_nsqd.log.batch import Batch
 from trio_nsqd.log.block import BLOCK_SIZE
 from trio_nsqd.log.ids import Ids
-from trio_nsqd.log.loaded import LoadedBatch, Parcel, counted
+from trio_nsqd.log.loaded import LoadedBatch, Parcel, counted, key_records
 from trio_nsqd.log.segment import Segment
 from trio_nsqd.log.segments import Appended, Files, Plan, Segments, Waiter
 from trio_nsqd.log.stragglers import Pins
@@ -85,7 +85,8 @@ class Log:
             stamps, sizes = parcel.timestamps[part], [*map(len, bodies)]
             data, rising = b"".join(map(frames.message, bodies, ids, stamps)), sorted(stamps)
             common = self.topic, self.name, first + at, ids.start, before, rising[0], sizes, parcel.dues[part], data
-            yield LoadedBatch(*common, rising[-1], rising == stamps, now_ms, counted(parcel.placements[part]))
+            keys = key_records(parcel.keys[part], first + at, sizes)
+            yield LoadedBatch(*common, keys, rising[-1], rising == stamps, now_ms, counted(parcel.placements[part]))
             at, before = part.stop, before + sum(sizes)
 
     def append_loaded(self, batch: LoadedBatch) -> None:
@@ -136,6 +137,10 @@ class Log:
         """Raises OSError."""
         await trio.lowlevel.checkpoint()
         return self.read_nowait(position, ahead) or await self._segments.load(position, ahead)
+
+    def is_on_disk(self, start: int, end: int) -> bool:
+        """Whether a file may still hold any of those messages, needed or not."""
+        return end > self._segments.end or self._segments.cover_any(start, end)
 
     # Moving the tail to segments, so that the journal can have its space back
 

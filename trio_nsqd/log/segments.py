@@ -75,6 +75,10 @@ class Segments:
 
     # Reading
 
+    def cover_any(self, start: int, end: int) -> bool:
+        found = self._locate(start)
+        return isinstance(found, Segment) or found.end < end
+
     def _locate(self, position: int) -> Segment | Gap:
         index = bisect_right(self._all, position, key=_first)
         if index and position < self._all[index - 1].end:

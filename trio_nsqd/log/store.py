@@ -12,7 +12,7 @@ import trio
 
 from trio_nsqd.disk.disk import Disk
 from trio_nsqd.disk.health import BALLAST, Health
-from trio_nsqd.log import loaded
+from trio_nsqd.log import loaded, recovered_keys
 from trio_nsqd.log.cache import Cache
 from trio_nsqd.log.ids import Ids, after_restart
 from trio_nsqd.log.journal import Journal
@@ -142,6 +142,9 @@ class Store:
         What no checkpoint knew of joins its topic's backlog, unless it was loaded into certain channels.
         """
         changes: Changes = {}
+        for number, each in self._topics.items():
+            for lane, row in enumerate(each.saved.row.logs):
+                changes |= recovered_keys.recover(each.saved, row, found.replay.batches.get((number, lane), []))
         holes = Counter[int | None]()
         for (number, lane), batches in found.replay.batches.items():
             if topic := self._topics.get(number):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import groupby, islice
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -18,6 +18,8 @@ from trio_nsqd.model.standing import Standing, Time
 from trio_nsqd.protocol import names
 
 VERSION = 1
+
+Digest = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]  # of a key, which is all that a node keeps of it
 
 
 @lru_cache(maxsize=1024)
@@ -60,6 +62,22 @@ class Channel(_Record, tag="channel"):
         parse_overrides(ChannelSettings, self.settings)
 
 
+class Key(_Record, tag="key"):
+    """A key that the topic remembers, whether or not its messages are finished."""
+
+    topic: str
+    digest: Digest
+    due: Time  # from which its window is counted
+
+    def __post_init__(self) -> None:
+        _check_name(self.topic)
+
+
+class MessageKey(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    digest: Digest
+    due: Time
+
+
 class Message(_Record, tag="message"):
     topic: str
     timestamp: Time
@@ -68,13 +86,14 @@ class Message(_Record, tag="message"):
     due: Time | None = None  # of a deferred publish that is still with the topic
     body: str | None = None
     body_base64: bytes | None = None
+    key: MessageKey | None = None
 
 
 class End(_Record, tag="end"):
     pass
 
 
-Record = Header | Topic | Channel | Message | End
+Record = Header | Topic | Channel | Message | Key | End
 
 encode = msgspec.json.Encoder().encode_lines
 _ERRORS = ValueError, msgspec.DecodeError, RecursionError

@@ -14,6 +14,7 @@ FORMAT = 2
 PAGE_SIZE = 128  # positions
 NODE_KEY = "node"
 KEPT = ""  # in a key, stands for the channel's name in the pages of messages that a topic keeps for replay
+KEYS, CANCELLED = "#keys", "#cancelled"  # and these in the pages of its keys, and of its cancelled publishes
 
 
 @attrs.frozen
@@ -105,6 +106,7 @@ class ChannelRow:
     # Each log's end and bytes, if all that is appended past them joins this backlog. A publish then changes no
     # channel's row. Loading the row adds the difference.
     follows: list[tuple[int, int]] | None = None
+    since: tuple[int, ...] = tuple(STARTS)  # in each lane, the first position that its topic could have given it
 
 
 @attrs.frozen
@@ -115,7 +117,7 @@ class Page:
     epoch: int = 0  # the wall-clock ms at which these entries' times read 0
 
 
-Row = NodeRow | TopicRow | ChannelRow | Page
+Row = NodeRow | TopicRow | ChannelRow | Page | bytes
 Changes = dict[str, Row | None]  # None deletes
 
 
@@ -150,3 +152,5 @@ class SavedTopic:
     row: TopicRow
     channels: dict[str, SavedChannel] = attrs.Factory(dict)
     kept: dict[int, SavedPage] = attrs.Factory(dict)
+    keys: dict[int, bytes] = attrs.Factory(dict)
+    cancelled: dict[int, bytes] = attrs.Factory(dict)

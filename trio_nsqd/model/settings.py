@@ -16,6 +16,8 @@ class TopicSettings:
     max_bytes: int = 0
     overflow: str = "reject"
     retain: float = 0.0
+    key_window: float = 600.0
+    max_keys: int = 5_000_000
 
     @property
     def drops_oldest(self) -> bool:

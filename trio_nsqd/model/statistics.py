@@ -4,6 +4,7 @@ import attrs
 from msgspec import UNSET, UnsetType
 
 DROP_CAUSES = (
+    "cancelled",
     "damaged",
     "dead_emptied",
     "discarded",
@@ -114,6 +115,10 @@ class TopicStatistics:
     max_bytes: int
     overflow: str
     retain_seconds: float
+    key_count: int
+    repeat_count: int
+    key_window_seconds: float
+    max_keys: int
 
 
 @attrs.frozen(kw_only=True)

@@ -8,8 +8,9 @@ import attrs
 
 from trio_nsqd.disk.disk import Disk
 from trio_nsqd.log.ids import after_repair, first_sequence
-from trio_nsqd.model import rows
-from trio_nsqd.model.lanes import STARTS
+from trio_nsqd.model import keys, rows
+from trio_nsqd.model.cancelled import Cancelled
+from trio_nsqd.model.lanes import LANE_LENGTH, STARTS
 from trio_nsqd.model.rows import ChannelRow, NodeRow, Reserved, SavedChannel, SavedTopic, SpansRow, TopicRow
 from trio_nsqd.offline.check import Check
 from trio_nsqd.options import StartupError
@@ -45,6 +46,7 @@ def repair(check: Check) -> Repaired:
     repaired = Repaired([], [])
     for topic in sorted(topics.values(), key=lambda topic: topic.row.name):
         found = len(topic.kept) + sum(1 + len(channel.pages) for channel in topic.channels.values())
+        found += len(topic.keys) + len(topic.cancelled)
         whole = topic.row.children == found and not outdated
         (repaired.whole if whole else repaired.restarted).append(topic.row.name)
         topic.row.paused = True
@@ -76,13 +78,16 @@ def _salvage(check: Check) -> tuple[NodeRow | None, dict[int, SavedTopic]]:
 def _restarted(topic: SavedTopic, check: Check) -> SavedTopic:
     """What the lost rows held cannot be known, so no position is trusted."""
     row = TopicRow(topic.row.name, [], [], paused=True, settings=topic.row.settings)
+    cancelled, pages = Cancelled(topic.cancelled), dict(topic.keys)
     for lane, old in enumerate(topic.row.logs):
         contents = check.contents[topic.number, lane]
         stored = max(STARTS[lane], contents.stored)
         end, size = max(old.end, stored, contents.end), max(old.bytes, contents.bytes_after)
         start = contents.spans[0][0] if contents.spans else end
         row.logs.append(attrs.evolve(old, start=start, end=end, bytes=size, stored=stored))
-        row.backlog.append(SpansRow(contents.spans, contents.bytes))
+        gone = sum(part.bytes for span in contents.spans for part in cancelled.between(*span))
+        row.backlog.append(SpansRow(cancelled.subtracted(contents.spans), contents.bytes - gone))
+        pages |= keys.without(pages, end, STARTS[lane] + LANE_LENGTH)
         # So that a seek does not take what was deleted long ago for damage.
         row.reserved += contents.holes
         if contents.spans and contents.end < end:
@@ -91,7 +96,10 @@ def _restarted(topic: SavedTopic, check: Check) -> SavedTopic:
     channels = {
         name: SavedChannel(ChannelRow(paused=was.paused, settings=was.settings)) for name, was in old_rows.items()
     }
-    return SavedTopic(topic.number, row, channels)
+    # Positions past a log's end will be used again, by messages that no old key or cancel may touch.
+    cancelled.keep_only((first, log.end) for first, log in zip(STARTS, row.logs, strict=True))
+    kept = [{n: page for n, page in some.items() if page} for some in (pages, cancelled.take_changes())]
+    return SavedTopic(topic.number, row, channels, keys=kept[0], cancelled=kept[1])
 
 
 def _replace_database(disk: Disk, changes: rows.Changes) -> None:

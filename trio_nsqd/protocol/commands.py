@@ -8,7 +8,7 @@ from trio_nsqd.protocol.frames import Bytes
 
 
 class Publish(msgspec.Struct, gc=False):
-    """An MPUB, or a run of PUBs or DPUBs with the same topic and delay."""
+    """An MPUB, or a run of PUBs or DPUBs with the same topic and delay. The keyed forms go by those verbs too."""
 
     verb: str
     topic: str
@@ -16,6 +16,7 @@ class Publish(msgspec.Struct, gc=False):
     bodies: list[Bytes]
     size: int  # of the bodies together
     replies: int  # how many commands this stands for
+    keys: Sequence[bytes] = ()  # of each command, if they have keys
 
 
 class Answer(msgspec.Struct, gc=False):

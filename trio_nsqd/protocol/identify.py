@@ -30,6 +30,7 @@ class Identify:
     sample_rate: int = 0
     watch_only: bool = False  # our own: an ephemeral channel that leaves the topic's backlog where it is
     keep_open_on_refusal: bool = False  # our own: a publish to a full topic gets its error, and the connection lives
+    keys: bool = False  # our own: the commands KPUB, KMPUB and CANCEL
 
     def check(self, field: str, low: float, high: float, *, may_disable: bool = False) -> None:
         value = getattr(self, field)

@@ -3,10 +3,10 @@
 import re
 import struct
 from binascii import unhexlify
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
-from trio_nsqd.protocol import names
+from trio_nsqd.protocol import keys, names
 from trio_nsqd.protocol.bodies import Limits, MultiBody, check_size, read_size
 from trio_nsqd.protocol.commands import Answer, Command, Publish
 from trio_nsqd.protocol.errors import BadAnswer, ClientError, shown
@@ -24,6 +24,7 @@ _TOUCHES = re.compile(rb"(?:TOUCH [0-9a-f]{16}\n)++").match
 _REQS = re.compile(rb"REQ [0-9a-f]{16}( [0-9]{1,18}\n)(?:REQ [0-9a-f]{16}\1)*+").match
 _OUR_ID = re.compile(rb"[0-9a-f]{16}").fullmatch
 _PUBLISHES = (b"PUB", b"MPUB", b"DPUB")
+_KEYED = ("KPUB", "KMPUB", "CANCEL")
 
 
 def parse_name(verb: str, kind: str, param: bytes) -> str:
@@ -86,6 +87,7 @@ class Parser:
         self._arrived = self._lacking = 0
         self._multi: MultiBody | None = None  # of an MPUB that has not all arrived
         self._resume: Callable[[], Publish | Answer | Command | None] | None = self._magic
+        self._takes_keys = False
         self._remember(b"MPUB -\n", "MPUB", "-", 0)
 
     @property
@@ -100,6 +102,10 @@ class Parser:
     def buffered(self) -> int:
         """About how much memory the part of a command that has arrived takes."""
         return len(self._data) - self._at + self._arrived + (self._multi.weight if self._multi else 0)
+
+    def take_keys(self) -> None:
+        """From now on it knows the commands that have a key."""
+        self._takes_keys = True
 
     def alone(self, data: bytes) -> Publish | Answer | None:
         """The command, if `data` is all of a PUB or of some FINs and nothing else is pending. If not, `feed` it.
@@ -186,13 +192,16 @@ class Parser:
         self._at, self._resume = len(MAGIC), None
         return self.next()
 
+    def _check_delay(self, verb: str, delay: int) -> None:
+        if delay > (longest := self._limits.defer_ms):
+            raise ClientError("E_INVALID", f"{verb} timeout {delay} out of range 0-{longest} (--max-defer-timeout)")
+
     def _remember(self, line: bytes, verb: str, topic: str, delay: int) -> None:
         """A publisher tends to repeat its line, which then needs no parsing."""
-        if delay > (longest := self._limits.defer_ms):
-            raise ClientError("E_INVALID", f"DPUB timeout {delay} out of range 0-{longest} (--max-defer-timeout)")
+        self._check_delay("DPUB", delay)
         self._last_line = line
         self._publish = (
-            partial(self._mpub, len(line), topic)
+            partial(self._mpub, len(line), topic, 0.0, ())
             if verb == "MPUB"
             else partial(self._pubs, line, verb, topic, delay / 1000)
         )
@@ -218,7 +227,7 @@ class Parser:
             self._has(start + size)
         return None
 
-    def _mpub(self, line_length: int, topic: str, at: int) -> Publish | None:
+    def _mpub(self, line_length: int, topic: str, delay: float, key: Sequence[bytes], at: int) -> Publish | None:
         at += line_length
         if not self._has(at + 4):
             return None
@@ -227,23 +236,75 @@ class Parser:
             return None
         body = MultiBody(read_size(self._data, at + 4)[0], self._limits)
         self._at = at + 8
-        return self._mpub_messages(topic, body)
+        return self._mpub_messages(topic, delay, key, body)
 
-    def _mpub_messages(self, topic: str, body: MultiBody) -> Publish | None:
+    def _mpub_messages(self, topic: str, delay: float, key: Sequence[bytes], body: MultiBody) -> Publish | None:
         self._at = body.read(self._data, self._at)
         if body.missing:
             self._has(self._at + body.need)
-            self._resume, self._multi = partial(self._mpub_messages, topic, body), body
+            self._resume, self._multi = partial(self._mpub_messages, topic, delay, key, body), body
             return None
         self._resume = self._multi = None
-        return Publish("MPUB", topic, 0.0, body.bodies, body.size, 1)
+        return Publish("MPUB", topic, delay, body.bodies, body.size, 1, key)
 
-    def _other(self, line: bytes, end: int) -> Answer | Command | None:
+    def _key(self, verb: str, at: int) -> bytes | None:
+        """The key behind its size at that offset, once it has all come."""
+        if not self._has(at + 4):
+            return None
+        (size,) = read_size(self._data, at)
+        if 0 < size <= keys.LONGEST:
+            if not self._has(at + 4 + size):
+                return None
+            if keys.is_valid(key := self._data[at + 4 : at + 4 + size]):
+                return key
+        raise ClientError("E_BAD_KEY", f"{verb} key is not {keys.RULE}")
+
+    def _keyed(self, verb: str, params: list[bytes], line: bytes, end: int) -> Publish | Command | None:
+        if len(params) != (1 if verb == "CANCEL" else 2):
+            raise ClientError("E_INVALID", f"{verb} invalid number of parameters")
+        topic = parse_name(verb, "topic", params[0])
+        if (key := self._key(verb, end)) is None:
+            return None
+        end += 4 + len(key)
+        if verb == "CANCEL":
+            self._at = end
+            return Command(verb, params, key)
+        self._check_delay(verb, delay := parse_number(verb, "timeout", params[1]))
+        if verb == "KMPUB":
+            return self._mpub(0, topic, delay / 1000, [key], end)
+        if (run := self._keyed_pubs(line, topic, delay / 1000)) is None and self._has(end + 4):
+            check_size(verb, "message", size := read_size(self._data, end)[0], self._largest)
+            self._has(end + 4 + size)
+        return run
+
+    def _keyed_pubs(self, line: bytes, topic: str, delay: float) -> Publish | None:
+        """Every whole and valid KPUB in a row that starts with this very line."""
+        data, at, largest = self._data, self._at, self._largest
+        head, available = len(line) + 4, len(data)
+        bodies: list[Bytes] = []
+        found: list[bytes] = []
+        while (start := at + head) <= available and data.startswith(line, at):
+            (size,) = read_size(data, start - 4)
+            key, start = data[start : start + size], start + size + 4
+            if size <= 0 or start > available or not keys.is_valid(key):
+                break
+            (size,) = read_size(data, start - 4)
+            if not 0 < size <= largest or start + size > available:
+                break
+            at = start + size
+            found.append(key)
+            bodies.append(data[start:at])
+        self._at = at
+        return Publish("PUB", topic, delay, bodies, sum(map(len, bodies)), len(found), found) if found else None
+
+    def _other(self, line: bytes, end: int) -> Publish | Answer | Command | None:
         word, *params = _split(line)
         verb, body = shown(word), b""
         if verb in ("FIN", "REQ", "TOUCH"):
             self._at = end
             return _parse_answer(verb, params)
+        if self._takes_keys and verb in _KEYED:
+            return self._keyed(verb, params, line, end)
         if verb == "AUTH" and params:
             raise ClientError("E_INVALID", "AUTH invalid number of parameters")
         if verb in ("IDENTIFY", "AUTH"):

@@ -45,6 +45,7 @@ class Features:
     max_msg_size: int | None = None
     max_body_size: int | None = None
     keep_open_on_refusal: bool = False
+    keys: bool = False
 
 
 class FrameReader:

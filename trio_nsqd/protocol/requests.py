@@ -31,12 +31,26 @@ def mpub_size(count: int, size: int) -> int:
 
 
 def mpub(topic: str, bodies: Sequence[bytes]) -> bytes:
+    return _batch(f"MPUB {topic}\n".encode(), bodies)
+
+
+def _batch(head: bytes, bodies: Sequence[bytes]) -> bytes:
     """No bytecode runs per message: sizes and bodies are laid out by slice, and joined."""
     sizes = [*map(len, bodies)]
-    head = f"MPUB {topic}\n".encode() + _size_field(mpub_size(len(sizes), sum(sizes))) + _size_field(len(sizes))
+    head += _size_field(mpub_size(len(sizes), sum(sizes))) + _size_field(len(sizes))
     pieces = [head] * (1 + 2 * len(sizes))
     pieces[1::2], pieces[2::2] = map(_size_field, sizes), bodies
     return b"".join(pieces)
+
+
+def keyed(topic: str, key: bytes, bodies: Sequence[bytes], delay: float) -> bytes:
+    verb = "KPUB" if len(bodies) == 1 else "KMPUB"
+    head = f"{verb} {topic} {round(delay * 1000)}\n".encode() + _size_field(len(key)) + key
+    return head + _size_field(len(bodies[0])) + bodies[0] if len(bodies) == 1 else _batch(head, bodies)
+
+
+def cancel(topic: str, key: bytes) -> bytes:
+    return f"CANCEL {topic}\n".encode() + _size_field(len(key)) + key
 
 
 def sub(topic: str, channel: str) -> bytes:

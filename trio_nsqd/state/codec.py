@@ -1,4 +1,4 @@
-"""Rows to bytes and back. Each row is JSON, but for pages of entries."""
+"""Rows to bytes and back. Each row is JSON, but for pages."""
 
 import struct
 
@@ -6,6 +6,7 @@ import attrs
 import msgspec
 
 from trio_nsqd.model import entries, rows, spans
+from trio_nsqd.model.cancelled import Cancelled
 from trio_nsqd.model.rows import ChannelRow, NodeRow, Page, SavedChannel, SavedPage, SavedTopic, TopicRow
 
 _EPOCH = struct.Struct(">q")
@@ -23,6 +24,8 @@ def encode(changes: rows.Changes) -> dict[str, bytes | None]:
 
 
 def encode_row(row: rows.Row) -> bytes:
+    if isinstance(row, bytes):
+        return row
     return _EPOCH.pack(row.epoch) + entries.to_bytes(row.entries) if isinstance(row, Page) else msgspec.json.encode(row)
 
 
@@ -54,10 +57,18 @@ def decode(stored: dict[str, bytes]) -> State:
                 topic.channels[channel] = _channel(data, topic.row)
             case [number, rows.KEPT, page] if topic := topics.get(int(number)):
                 topic.kept[int(page)] = _page(data)
+            case [number, rows.KEYS, page] if topic := topics.get(int(number)):
+                topic.keys[int(page)] = data
+            case [number, rows.CANCELLED, page] if topic := topics.get(int(number)):
+                topic.cancelled[int(page)] = data
             case [number, channel, page] if (topic := topics.get(int(number))) and channel in topic.channels:
                 topic.channels[channel].pages[int(page)] = _page(data)
             case _:
                 orphans.append(key)
+    for topic in topics.values():
+        if cancelled := Cancelled(topic.cancelled):
+            for backlog in topic.row.backlog:
+                backlog.spans = cancelled.subtracted(backlog.spans)
     return State(node, topics, orphans)
 
 
@@ -68,4 +79,6 @@ def rows_of(topic: SavedTopic, *, pages: bool) -> rows.Changes:
     if pages:
         for name, saved in [(rows.KEPT, topic.kept), *((name, c.pages) for name, c in topic.channels.items())]:
             changes |= {rows.key(topic.number, name, number): Page(page.entries()) for number, page in saved.items()}
+        for kind, packed in (rows.KEYS, topic.keys), (rows.CANCELLED, topic.cancelled):
+            changes |= {rows.key(topic.number, kind, number): page for number, page in packed.items()}
     return changes

@@ -6,11 +6,13 @@ from collections.abc import Callable
 import msgspec
 
 from trio_nsqd.log.committer import MESSAGE_WEIGHT, Commit
-from trio_nsqd.protocol import frames
+from trio_nsqd.protocol import frames, keys
 from trio_nsqd.protocol.commands import Publish
 from trio_nsqd.protocol.errors import ClientError
 from trio_nsqd.protocol.frames import OK
 from trio_nsqd.wakeup import Wakeup
+
+_REPEAT = frames.response(keys.REPEAT)
 
 
 def publish_failed(verb: str, reason: object) -> ClientError:
@@ -41,6 +43,17 @@ class Acks:
         self.weight += (weight := publish.size + MESSAGE_WEIGHT * count)
         self._owed.append(_Owed(commit, publish.verb, OK * publish.replies, weight))
         commit.watch(self._watcher)
+
+    def expect_keyed(self, commit: Commit, publish: Publish, count: int, size: int, repeat: bool) -> None:
+        """For one of its commands, which has that many bodies of that size."""
+        owed, reply, weight = self._owed, _REPEAT if repeat else OK, size + MESSAGE_WEIGHT * count
+        self.pub_counts[publish.topic] += 0 if repeat else count
+        if commit.done and not owed:
+            return self._reply(reply)
+        self.weight += weight
+        owed.append(_Owed(commit, publish.verb, reply, weight))
+        if not commit.done:
+            commit.watch(self._watcher)
 
     def refuse(self, error: ClientError) -> None:
         """Send an error that ends nothing, after the replies to all earlier publishes."""

@@ -105,5 +105,6 @@ def identify_reply(terms: Terms, upgrades: Upgrades, options: Options) -> bytes:
             "max_msg_size": options.max_msg_size,
             "max_body_size": options.max_body_size,
             "keep_open_on_refusal": terms.request.keep_open_on_refusal,
+            **({"keys": True} if terms.request.keys else {}),
         }
     )

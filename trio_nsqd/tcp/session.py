@@ -9,6 +9,7 @@ from typing import Protocol
 import msgspec
 import trio
 
+from trio_nsqd.broker.cancel import cancel
 from trio_nsqd.broker.driver import Subscriber
 from trio_nsqd.budget import SMALL, Claim
 from trio_nsqd.channel.lease import Consumer
@@ -155,6 +156,8 @@ class Session:
         elif verb == "CLS" and subscription and not subscription.closing:
             subscription.close()
             self._reply(frames.CLOSE_WAIT)
+        elif verb == "CANCEL" and command.body:  # it has its key only if IDENTIFY asked for keys
+            return partial(self._cancel, command)
         elif verb in _OPENERS and not subscription:
             return partial(_OPENERS[verb], self, command)
         elif verb in ("RDY", "CLS", *_OPENERS):
@@ -168,15 +171,42 @@ class Session:
     def _publish(self, command: Publish) -> Wait | None:
         if self.failure:  # it is being cancelled, and an OK now would pass for the failed publish's
             return trio.sleep_forever
-        try:
-            commit = self._broker.publish(command.topic, command.bodies, command.size, command.delay)
-        except Refused as refusal:
-            self._refuse(command, refusal)
+        if command.keys:
+            self._publish_keyed(command)
         else:
-            self._acks.expect(commit, command)
+            try:
+                commit = self._broker.publish(command.topic, command.bodies, command.size, command.delay)
+            except Refused as refusal:
+                self._refuse(command, refusal)
+            else:
+                self._acks.expect(commit, command)
         if self._acks.weight > _MOST_UNANSWERED or (self._budget.exhausted and self._acks.weight):
             return self._acks.wait
         return self._pump.flush if self._pump.congested else None
+
+    def _publish_keyed(self, command: Publish) -> None:
+        publish, expect, alone = self._broker.publish_once, self._acks.expect_keyed, command.replies == 1
+        for key, body in zip(command.keys, command.bodies, strict=False):
+            bodies, size = (command.bodies, command.size) if alone else ([body], len(body))
+            try:
+                commit, repeat = publish(command.topic, key, bodies, size, command.delay)
+            except Refused as refusal:
+                self._refuse(msgspec.structs.replace(command, bodies=bodies, replies=1), refusal)
+            else:
+                expect(commit, command, len(bodies), size, repeat)
+
+    async def _cancel(self, command: Command) -> None:
+        topic = command.params[0].decode()
+        if self._login:
+            await self._login.authorise("CANCEL", topic)
+        try:
+            self._reply(frames.response(msgspec.json.encode(await cancel(self._broker, topic, command.body))))
+        except Refused as refusal:
+            raise publish_failed("CANCEL", f"{refusal.code}: {refusal}") from None
+        except OSError as error:
+            raise publish_failed("CANCEL", error.strerror) from None
+        if self._pump.congested:
+            await self._pump.flush()
 
     def _refuse(self, command: Publish, refusal: Refused) -> None:
         if command.replies > 1:  # each is a command of its own, and the first few may fit
@@ -201,6 +231,8 @@ class Session:
         self.handshaking = True
         request = parse_identify(command.body)
         self.terms = self.terms.revised(request, self._options)
+        if request.keys:
+            self._parser.take_keys()
         if request.feature_negotiation:
             await self._upgrade(Upgrades.granted(request, self._options, self._node.tls is not None))
         else:
