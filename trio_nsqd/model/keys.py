@@ -1,8 +1,8 @@
 """The keys that one topic remembers.
 
 A key is known by its digest, in a record of 40 bytes that is the same in the journal, in the state database and in
-memory. Records stay packed: in pages by position, and again in buckets by digest. So a million keys are no objects for the garbage
-collector, and no table that has to be copied as it grows.
+memory. Records stay packed: in pages by position, and again in buckets by digest. So a million keys are no
+objects for the garbage collector, and no table that has to be copied as it grows.
 """
 
 import math
