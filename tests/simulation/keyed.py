@@ -8,7 +8,7 @@ import trio
 
 from .. import wire
 from .clients import TIMEOUT
-from .model import SLACK, Published
+from .model import SLACK, Claim, Published
 
 WINDOW = 400  # --key-window
 _TOPICS = ("plain", "retained", "brief")  # none is ever full, so a retry gets through in the end
@@ -52,6 +52,16 @@ class KeyedProducer:
             if self.model.topics[each.messages[0].topic] is each.topic and each.messages[0].due + WINDOW > soon
         ]
 
+    def _allow_gaps(self, each):
+        """Under --ack=write, messages that a power cut took are still counted until their gap in the log is read."""
+        for message in each.messages:
+            gap = attrs.evolve(message, body=b"gap %d" % next(self._numbers), command=[], stored_at=None)
+            for messages in (each.topic.waiting, each.topic.handed_off):
+                messages += [gap] * (message in messages)
+            for channel in each.topic.channels.values():
+                if message.body in channel.claims:
+                    channel.claims[gap.body] = Claim(gap, owed=False)
+
     def _perhaps_crash(self, *calls):
         if self.rng.random() < 0.25:
             self.server.crash_at(self.rng.choice(calls), self.rng.randrange(3))
@@ -73,6 +83,8 @@ class KeyedProducer:
             each = unanswered.popleft()
             assert frame == _REPEAT or each not in known, f"{each.key} was stored twice"
             assert frame == "OK" or each.tries > 1, f"{each.key} was taken for a repeat"
+            if frame == "OK" and each.tries > 1 and server.may_be_damaged:
+                self._allow_gaps(each)
             each.messages[0].note_stored(trio.current_time())
             self.tally["keyed publishes stored" if frame == "OK" else "repeats"] += 1
             if each not in self._answered:
@@ -106,13 +118,15 @@ class KeyedProducer:
         if quiet := self.rng.random() < 0.5:  # so that none is in flight
             await self.clients.dismiss([first.topic])
             await trio.sleep(TIMEOUT + 0.5)
-        topic.handed_off = [message for message in topic.handed_off if message not in each.messages]
-        topic.waiting = [message for message in topic.waiting if message not in each.messages]
         for channel, message in itertools.product(topic.channels.values(), each.messages):
             if claim := channel.claims.get(message.body):
                 claim.owed = False
         self._perhaps_crash("checkpoint", None)
         reply = await self._cancel(each)
+        if first.stored_at is None:
+            self._allow_gaps(each)
+        topic.handed_off = [message for message in topic.handed_off if message not in each.messages]
+        topic.waiting = [message for message in topic.waiting if message not in each.messages]
         if quiet or first.due > trio.current_time() + SLACK:
             self.tally["messages cancelled"] += reply.json.get("dropped", 0)
             for channel, message in itertools.product(topic.channels.values(), each.messages):
