@@ -438,7 +438,7 @@ class ChannelMachine(RuleBasedStateMachine):
 
 def test_a_channel_agrees_with_the_model_through_every_move():
     made = Counter()
-    run_state_machine_as_test(lambda: ChannelMachine(made), settings=settings(max_examples=200, stateful_step_count=50))
+    run_state_machine_as_test(lambda: ChannelMachine(made), settings=settings(max_examples=400, stateful_step_count=50))
     moves = {"advance", "due", "finish", "requeue", "delay", "timeout", "detach", "restart", "revive", "replay"}
     moves |= {f"dead after {how}" for how in ("requeue", "delay", "timeout", "detach")}
     moves |= {"ttl", "ephemeral_overflow", "max_bytes", "sampled", "damaged", "seek", "emptied", "dead_emptied"}

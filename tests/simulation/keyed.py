@@ -68,6 +68,7 @@ class KeyedProducer:
 
     async def _send(self, publishes):
         """One connection. Returns those that it left unanswered."""
+        await self.server.revive()
         server, client, unanswered = self.server, self.server.rig.dial(), deque(publishes)
         known = {each for each in publishes if each.messages[0].stored_at is not None}
         hello, frames = b"  V2" + wire.identify(keys=True, heartbeat_interval=-1), []
@@ -98,7 +99,6 @@ class KeyedProducer:
         while publishes := await self._send(publishes):
             self.tally["keyed retries"] += 1
             self.server.make_room()
-            await self.server.revive()
             await trio.sleep(0.05)
 
     async def publish(self):

@@ -156,7 +156,7 @@ class Topic:
 
     def _loaded(self, size: int, batches: list[LoadedBatch]) -> None:
         start, end, now = batches[0].first, batches[-1].end, self._clock.read()
-        if records := b"".join([batch.keys for batch in batches]):
+        if records := b"".join([batch.keys for batch in batches if batch.keys]):
             self.keys.committed(records)
         if not (shares := loaded.shares(batches, now.epoch)):
             return self._committed(start, end, size)

@@ -15,7 +15,7 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
     sizes: list[int]
     dues: list[int]
     frames: bytes
-    keys: bytes = b""  # records of model/keys.py, for its own messages or those of later batches in its commit
+    keys: bytes | None = None  # records of model/keys.py, for its messages or those of later batches in its commit
 
     @property
     def end(self) -> int:

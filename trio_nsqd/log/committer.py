@@ -250,8 +250,8 @@ class Committer:
                 log.append(batch)
             if staged.batches:
                 staged.committed(start, log.end, staged.size)
-                if staged.keyed:
-                    staged.keyed.committed(staged.batches[0].keys)
+                if staged.keyed and (keys := staged.batches[0].keys):
+                    staged.keyed.committed(keys)
             for load in staged.loads:
                 for loaded in load.batches:
                     log.append_loaded(loaded)

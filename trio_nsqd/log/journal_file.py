@@ -23,6 +23,23 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[LoadedBatch]).decode
 
 
+class _Outline(msgspec.Struct, array_like=True):
+    """A batch as far as its frames. A byte of padding may stand in for the nil that follows them."""
+
+    topic: int
+    name: str
+    first: int
+    first_id: int
+    bytes_before: int
+    timestamp: int
+    sizes: list[int]
+    dues: list[int]
+    frames: bytes
+
+
+_decode_outlines = msgspec.msgpack.Decoder(list[_Outline]).decode
+
+
 @attrs.frozen
 class Unreadable:
     """Bytes that are no intact record: a write that a crash interrupted, or damage. Nothing tells which."""
@@ -78,7 +95,7 @@ class JournalFile(RecordFile):
             try:
                 # The padding lets a record that was cut within its last frames still say whose they were.
                 body = bytes(disk.read(self.name, at, min(length, limit - at)))[len(head) :]
-                batches = _decode(body.ljust(min(length, limit - at + LONGEST_WINDOW) - len(head), b"\0"))
+                batches = _decode_outlines(body.ljust(min(length, limit - at + LONGEST_WINDOW) - len(head), b"\0"))
             except (msgspec.MsgspecError, UnicodeError):
                 if marker != self.marker or not 0 < count < length:
                     return Unreadable(self, start, limit, lost + Counter([None]))

@@ -8,7 +8,7 @@ from trio_nsqd.model.rows import Changes, LogRow, SavedTopic
 def recover(topic: SavedTopic, log: LogRow, batches: list[LoadedBatch]) -> Changes:
     """`batches` are all that the journal has of that log. Returns the pages that this changes."""
     pages = topic.keys
-    changed = keys.paginate(b"".join([batch.keys for batch in batches if batch.first >= log.end]))
+    changed = keys.paginate(b"".join([batch.keys for batch in batches if batch.keys and batch.first >= log.end]))
     before = len(pages)
     pages |= changed
     # Under --ack=write a checkpoint can be ahead of the journal. A key that lost its message must not refuse a retry.
