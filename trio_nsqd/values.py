@@ -1,7 +1,6 @@
 """Values as Go spells them. Each parser takes text or a Python value, and raises ValueError."""
 
 import ipaddress
-import math
 import os
 import re
 from collections.abc import Callable
@@ -66,7 +65,7 @@ def duration(value: object) -> float:
     if isinstance(value, int | float) and not isinstance(value, bool):
         seconds = float(value)
     elif value == "0" or (isinstance(value, str) and value and not _TERM.sub("", value.removeprefix("+"))):
-        seconds = math.fsum(float(number) * _UNITS[unit] for number, unit in _TERM.findall(str(value)))
+        seconds = sum(float(number) * _UNITS[unit] for number, unit in _TERM.findall(str(value)))
     else:
         raise ValueError("expected a duration such as 250ms, 1m30s, 2h or 7d")
     if not 0 <= seconds < _LONGEST:

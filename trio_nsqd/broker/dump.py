@@ -19,7 +19,7 @@ from trio_nsqd.model.keys import Key
 from trio_nsqd.model.lanes import END, LANE_LENGTH, STARTS
 from trio_nsqd.model.run import Run
 from trio_nsqd.model.settings import spell
-from trio_nsqd.model.standing import UNFINISHED, State, Survey
+from trio_nsqd.model.standing import UNFINISHED, State, Survey, due_ns
 from trio_nsqd.protocol.frames import HEAD_SIZE, MESSAGE_HEAD
 
 PAGE_SIZE = 1 << 20  # it ends with the window that takes it past this
@@ -117,7 +117,7 @@ def _stretches(topic: Topic, after: Cursor | None) -> Iterator[Cursor]:
 
 
 def _key(topic: Topic, key: Key) -> dump.Key:
-    return dump.Key(topic.name, key.digest.hex(), key.due * 1_000_000)
+    return dump.Key(topic.name, key.digest.hex(), due_ns(key.due))
 
 
 def _keys(topic: Topic, window: Window) -> dict[int, dump.MessageKey]:
@@ -125,7 +125,7 @@ def _keys(topic: Topic, window: Window) -> dict[int, dump.MessageKey]:
     keys: dict[int, dump.MessageKey] = {}
     for key in topic.keys.between(window.start, window.end):
         positions = range(max(key.start, window.start), min(key.end, window.end))
-        keys |= dict.fromkeys(positions, dump.MessageKey(key.digest.hex(), key.due * 1_000_000))
+        keys |= dict.fromkeys(positions, dump.MessageKey(key.digest.hex(), due_ns(key.due)))
     return keys
 
 

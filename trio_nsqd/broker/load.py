@@ -1,6 +1,6 @@
 """Reading records of a dump into the broker, in order, so that a failure has all before it stored and none after."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import compress, groupby, islice
 from operator import attrgetter
 from typing import Any
@@ -13,19 +13,19 @@ from trio_nsqd.broker.driver import ChannelDriver
 from trio_nsqd.broker.topic import Topic
 from trio_nsqd.channel.waiting import SLICE
 from trio_nsqd.log.committer import Refused
-from trio_nsqd.log.loaded import Parcel, Placement, due_ms
+from trio_nsqd.log.loaded import Parcel, Placement
 from trio_nsqd.model import dump
 from trio_nsqd.model.settings import parse_overrides, spell
-from trio_nsqd.model.standing import FRESH
+from trio_nsqd.model.standing import FRESH, due_ms
 from trio_nsqd.protocol.frames import Bytes
 
 
 class Stopped(Exception):
-    """The load got as far as that line. `code` is HTTP's name for the reason."""
+    """A load has stored the records ahead of that index, and no more. `code` is HTTP's name for the reason."""
 
-    def __init__(self, line: int, code: str, reason: str) -> None:
+    def __init__(self, index: int, code: str, reason: str) -> None:
         super().__init__(reason)
-        self.line, self.code = line, code
+        self.index, self.code = index, code
 
 
 def _steps(records: list[dump.Record]) -> Iterator[list[Any]]:
@@ -47,26 +47,16 @@ def _is_one_step(messages: list[dump.Message]) -> bool:
 
 @attrs.define
 class Load:
+    """One request's load. The caller parses, so that no text, however odd, raises an error within the engine."""
+
     broker: Broker
     requeue: bool  # whether dead letters become ready
     messages: int = 0  # stored so far
     notes: list[str] = attrs.Factory(list)  # for the operator
-    _done: int = 0  # records of the present piece
+    _done: int = 0  # records of the present call
 
-    async def run(self, blocks: Iterable[bytes]) -> None:
+    async def store(self, records: list[dump.Record]) -> None:
         """Raises Stopped."""
-        try:
-            for piece in dump.pieces(blocks):
-                try:
-                    records = piece.decode()
-                except dump.BadLine as bad:
-                    await self._store(piece, bad.before)
-                    raise
-                await self._store(piece, records)
-        except dump.BadLine as bad:
-            raise Stopped(bad.line, "BAD_LINE", str(bad)) from None
-
-    async def _store(self, piece: dump.Piece, records: list[dump.Record]) -> None:
         self._done = 0
         try:
             for step in _steps(records):
@@ -74,9 +64,9 @@ class Load:
                 self.broker.check_accepting()
                 await (self._store_messages if isinstance(step[0], dump.Message) else self._store_definitions)(step)
         except Refused as refusal:
-            raise Stopped(piece.line_of(self._done), refusal.code, str(refusal)) from None
+            raise Stopped(self._done, refusal.code, str(refusal)) from None
         except OSError as error:
-            raise Stopped(piece.line_of(self._done), "LOAD_FAILED", str(error.strerror)) from None
+            raise Stopped(self._done, "LOAD_FAILED", str(error.strerror)) from None
 
     async def _store_definitions(self, records: list[dump.Record]) -> None:
         if definitions := [record for record in records if isinstance(record, dump.Topic | dump.Channel)]:

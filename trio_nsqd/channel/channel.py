@@ -43,7 +43,7 @@ from trio_nsqd.model.entries import DEAD, DEFERRED, IN_FLIGHT, READY, attempts_o
 from trio_nsqd.model.instant import Instant
 from trio_nsqd.model.lanes import END, Lanes
 from trio_nsqd.model.rows import ChannelRow, Page, SavedChannel
-from trio_nsqd.model.standing import Standing, State, Survey
+from trio_nsqd.model.standing import Standing, State, Survey, due_ns
 
 # go-nsq and pynsq discard a message after five attempts, and a consumer in a crash loop would burn those
 # in seconds. So from this attempt on, a lost consumer's message waits out its timeout, as all do in nsqd.
@@ -170,7 +170,7 @@ class Channel:
         """How the messages at those positions stand. `dues` are the log's for them."""
         survey, epoch = self._waiting.survey(start, end, dues, now), now.epoch
         for id, lease in self._flight.between(start, end):
-            due = (int(lease.deadline * 1000) + epoch) * 1_000_000
+            due = due_ns(int(lease.deadline * 1000) + epoch)
             survey[lease.position_of(id) - start] = Standing("in_flight", lease.attempts, due)
         return survey
 

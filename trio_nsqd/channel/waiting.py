@@ -25,7 +25,7 @@ from trio_nsqd.model.instant import Instant
 from trio_nsqd.model.lanes import END, LANE_LENGTH, STARTS, Lanes
 from trio_nsqd.model.rows import SpansRow
 from trio_nsqd.model.run import Gap, Run
-from trio_nsqd.model.standing import FRESH, Standing, State, Survey
+from trio_nsqd.model.standing import FRESH, Standing, State, Survey, due_ns
 
 SLICE = 2000  # messages that are handled one by one before other work gets a turn
 READ_AHEAD = 128 << 10
@@ -103,10 +103,10 @@ class Waiting:
         survey: Survey = [None] * (end - start)
         for low, high in self.backlogs.at(start).between(start, end):
             part = slice(low - start, high - start)
-            survey[part] = [Standing("deferred", 0, due * 1_000_000) for due in dues[part]] or [FRESH] * (high - low)
+            survey[part] = [Standing("deferred", 0, due_ns(due)) for due in dues[part]] or [FRESH] * (high - low)
         epoch = now.epoch
         for entry in self.held.between(start, end):
-            due = (time_of(entry) + epoch) * 1_000_000 if (state := state_of(entry)) == DEFERRED else None
+            due = due_ns(time_of(entry) + epoch) if (state := state_of(entry)) == DEFERRED else None
             survey[position_of(entry) - start] = Standing(_STATE_NAMES[state], attempts_of(entry), due)
         return survey
 
@@ -186,8 +186,7 @@ class Waiting:
                 again = min(again, now.seconds + (left + 1) / 1000)
             if since >= cutoff:
                 return again > now.seconds, min(again, now.seconds + (since - cutoff + 1) / 1000)
-            fresh = bisect_left(range(start, end), cutoff * 1_000_000, lo=1, key=run.timestamp)
-            self._drop_head(backlog, run, start, start + fresh, "ttl")
+            self._drop_head(backlog, run, start, run.first_since(cutoff * 1_000_000, start + 1, end), "ttl")
         return False, now.seconds
 
     def keep_count(self, most: int, backlogs: Iterable[Backlog]) -> None:

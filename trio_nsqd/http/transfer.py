@@ -11,6 +11,7 @@ from trio_nsqd.http import params
 from trio_nsqd.http.messages import HttpError, Request, Response, json_response
 from trio_nsqd.http.status import NO_STORE
 from trio_nsqd.log.committer import Refused
+from trio_nsqd.model.dump import BadLine, decoded
 from trio_nsqd.model.standing import UNFINISHED
 from trio_nsqd.node import Node
 
@@ -50,16 +51,25 @@ async def dump(node: Node, request: Request) -> Response:
 
 
 async def load(node: Node, request: Request) -> Response:
-    job, body = Load(node.broker, bool(params.optional(request, "requeue", values.boolean))), request.body
+    broker, body = node.broker, request.body
+    job = Load(broker, bool(params.optional(request, "requeue", values.boolean)))
     try:
-        node.broker.check_accepting()
-        await job.run(body[at : at + _BLOCK] for at in range(0, len(body), _BLOCK))
+        broker.check_accepting()
+        for piece, records in decoded(body[at : at + _BLOCK] for at in range(0, len(body), _BLOCK)):
+            try:
+                await job.store(records)
+            except Stopped as stop:
+                return _stopped(job, stop.code, str(stop), piece.line_of(stop.index))
     except Refused as refusal:
         raise HttpError(503, refusal.code, str(refusal)) from None
-    except Stopped as stop:
-        error = {"message": stop.code, "detail": str(stop), "line": stop.line}
-        return json_response(error | {"messages": job.messages, "notes": job.notes}, _STATUSES.get(stop.code, 503))
+    except BadLine as bad:
+        return _stopped(job, "BAD_LINE", str(bad), bad.line)
     return json_response({"messages": job.messages, "notes": job.notes})
+
+
+def _stopped(job: Load, code: str, reason: str, line: int) -> Response:
+    fields = {"message": code, "detail": reason, "line": line, "messages": job.messages, "notes": job.notes}
+    return json_response(fields, _STATUSES.get(code, 503))
 
 
 async def begin_move(node: Node, request: Request) -> Response:

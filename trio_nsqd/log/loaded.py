@@ -12,7 +12,7 @@ from trio_nsqd.model.entries import DEAD, DEFERRED, READY, pack, position_of
 from trio_nsqd.model.keys import RECORD
 from trio_nsqd.model.rows import PAGE_SIZE, Changes, Page, Reserved, SavedPage, SavedTopic
 from trio_nsqd.model.spans import Span
-from trio_nsqd.model.standing import Standing
+from trio_nsqd.model.standing import Standing, due_ms
 from trio_nsqd.protocol.frames import Bytes
 
 Placement = dict[str, Standing]  # by channel
@@ -81,10 +81,6 @@ def shares(batches: Iterable[LoadedBatch], epoch: int) -> dict[str, Share]:
                         share.entries.append(pack(time, position, size, standing.attempts, state))
             start += count
     return result
-
-
-def due_ms(due: float | None) -> int:
-    return -(-int(due or 0) // 1_000_000)
 
 
 def reservation(batches: list[LoadedBatch], channels: Iterable[str]) -> Reserved:

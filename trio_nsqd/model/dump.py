@@ -4,10 +4,11 @@ A reader refuses a key or a type that it does not know, so a later version can a
 """
 
 import codecs
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import groupby, islice
+from itertools import groupby
 from operator import attrgetter
 from typing import Annotated, Any, NamedTuple
 
@@ -98,6 +99,7 @@ Record = Header | Topic | Channel | Message | Key | End
 encode = msgspec.json.Encoder().encode_lines
 _ERRORS = ValueError, msgspec.DecodeError, RecursionError
 _decoder = msgspec.json.Decoder(Record)
+_skip_value = json.JSONDecoder(parse_int=str).raw_decode  # msgspec does not say where a value ends
 
 
 def _decode(text: bytes) -> list[Record]:
@@ -156,8 +158,12 @@ class Piece(NamedTuple):
         return records
 
     def line_of(self, index: int) -> int:
-        """Where the record with that index begins."""
-        return next(islice((line for line, text in self._numbered() for _ in _decode(text)), index, None))
+        """Where the record with that index begins, however records are laid out. Those ahead of it must be sound."""
+        text = self.text.decode("latin-1")
+        at = text.index("{")
+        for _ in range(index):
+            at = text.index("{", _skip_value(text, at)[1])
+        return self.line + text.count("\n", 0, at)
 
     def from_line(self, first: int) -> "Piece":
         if first <= self.line:
@@ -188,3 +194,14 @@ def pieces(blocks: Iterable[bytes]) -> Iterator[Piece]:
             line, rest = line + rest.count(b"\n", 0, cut), rest[cut:]
         rest += block
     yield Piece(rest, line)
+
+
+def decoded(blocks: Iterable[bytes]) -> Iterator[tuple[Piece, list[Record]]]:
+    """Each piece with its records. Raises BadLine, once it has given all that came ahead of that line."""
+    for piece in pieces(blocks):
+        try:
+            records = piece.decode()
+        except BadLine as bad:
+            yield piece, bad.before
+            raise
+        yield piece, records

@@ -110,9 +110,10 @@ class KeyTable:
         bucket, found = self._buckets.get(_bucket_of(digest), b""), []
         at = bucket.find(digest)
         while at >= 0:
-            key = Key._make(RECORD.unpack_from(bucket, at))
-            found += self._live(self._numbers[bisect_right(self._numbers, key.start) - 1], [key], now)
-            at = bucket.find(digest, at + RECORD.size)
+            if not (inside := at % RECORD.size):  # a dump may have digests that are anything but random
+                key = Key._make(RECORD.unpack_from(bucket, at))
+                found += self._live(self._numbers[bisect_right(self._numbers, key.start) - 1], [key], now)
+            at = bucket.find(digest, at - inside + RECORD.size)
         return found
 
     def _live(self, number: int, keys: Iterable[Key], now: Instant) -> list[Key]:

@@ -4,7 +4,7 @@ import struct
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, repeat
+from itertools import accumulate, compress, count, repeat
 from operator import add
 
 import attrs
@@ -98,6 +98,15 @@ class Run:
     def timestamp(self, position: int) -> int:
         stamp: int = _read_timestamp(self.data, self._offset(position) + TIMESTAMP_AT)[0]
         return stamp
+
+    def first_since(self, timestamp: int, start: int, end: int) -> int:
+        """The first position from `start` that was published at or after `timestamp`, or else `end`.
+
+        It looks at each, since a load or a step of the clock leaves them out of order, and runs no bytecode for any.
+        """
+        offsets = (self._offsets or self._index())[start - self.first : end - self.first]
+        stamps = map(_read_timestamp, repeat(self.data), map(add, offsets, repeat(TIMESTAMP_AT)))
+        return next(compress(count(start), map((timestamp,).__le__, stamps)), end)
 
     def timestamps(self) -> Sequence[int]:
         """The timestamp of each message; or just one, if they are one batch and so share it."""

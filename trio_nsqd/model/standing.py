@@ -8,8 +8,20 @@ State = Literal["ready", "in_flight", "deferred", "dead", "retained"]
 STATES: tuple[State, ...] = get_args(State)
 UNFINISHED = STATES[:-1]
 
+_LATEST = 2**63 - 1
+
 # Unix nanoseconds. Tools that hold every number as a double, as older jq does, may write one back with an exponent.
-Time = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | Annotated[float, msgspec.Meta(ge=0, le=9e18)]
+Time = Annotated[int, msgspec.Meta(ge=0, le=_LATEST)] | Annotated[float, msgspec.Meta(ge=0, le=9e18)]
+
+
+def due_ns(ms: int) -> int:
+    """A due time in wall-clock ms, as a `Time`. The longest delays end past the year 2262, where those do."""
+    return min(max(ms, 0) * 1_000_000, _LATEST)
+
+
+def due_ms(due: float | None) -> int:
+    """The reverse, rounded up."""
+    return -(-int(due or 0) // 1_000_000)
 
 
 class Standing(msgspec.Struct, frozen=True, gc=False, forbid_unknown_fields=True):
