@@ -4,6 +4,7 @@ import errno
 import itertools
 import math
 from contextlib import suppress
+from functools import partial
 
 import h11
 import trio
@@ -148,7 +149,16 @@ class Server:
         self.model.crashed(self._healthy_until() - CHECKPOINT, synced)
 
     async def plant_bug(self):
+        self.rig.disk.run = partial(self._run_job, self.rig.disk)
         self._planter.arm(self.rng.randrange(1000))
+
+    async def _run_job(self, disk, job):
+        """The daemon meets a bug in a disk job when the job returns. No job changes what a checkpoint stores."""
+        try:
+            return await type(disk).run(disk, job)
+        except Bug:
+            self._next_checkpoint = self.rig.node.broker._checkpoints.next
+            raise
 
     def _on_bug(self, bug):
         self.tally["bugs"] += 1
