@@ -214,6 +214,9 @@ class ChannelMachine(RuleBasedStateMachine):
         self.answer(rng, rng.randrange(4))
         self.drive()
         self.pump()
+        if rng.random() < 0.2:  # left to the rules, these two are so rare that some runs never meet them
+            self.trouble_the_log(rng, damage=True)
+            self.wait(TIMEOUT, pump=False)
         rng.choice([lambda: self.detach(rng, False, False), lambda: self.wait(TIMEOUT, False), *[self.pump] * 4])()
 
     @rule(count=st.sampled_from([1, 3, 70]), delay=DELAYS, via_topic=st.booleans())
