@@ -121,7 +121,7 @@ class ChannelDriver:
         if channel.changed and not self._dirty:
             self._mark_dirty()
         if channel.next_deadline < self._alarm.when and not self.deleted:
-            self._alarm.set(max(channel.next_deadline, now.seconds))
+            self._alarm.set(channel.next_deadline)
         if self._reading:
             self._reading = not self._reader.rest(done=False)
         return len(leases) != 1 or len(leases[0].ids) > 1 or leases[0].attempts > 1

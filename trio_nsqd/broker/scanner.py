@@ -28,7 +28,7 @@ class Alarm:
     def set(self, when: float) -> None:
         """See that it rings no later than `when`. Ringing forgets any later times."""
         if when < self.when:
-            self.when = when
+            self.when = max(when, trio.current_time())  # a time long past would look like a freeze
             self._scanner._arm(self)
 
     def cancel(self) -> None:

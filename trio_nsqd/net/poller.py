@@ -172,12 +172,13 @@ class Poller(Inlet):
                 if data := loan.receive(budget.read_size):
                     if wait := loan.handler(data):
                         self._wake(fileno, outcome.Value(wait))
-                    if len(data) > _LONG_READ and self._turns.is_long():
-                        break
                 elif data is not None:
                     self._wake(fileno, outcome.Value(None))
             except Exception as error:
                 self._wake(fileno, outcome.Error(error))
+            else:
+                if data and len(data) > _LONG_READ and self._turns.is_long():
+                    break
         return [*rest]
 
     def _wake(self, fileno: int, result: outcome.Outcome[Wait | None]) -> None:
