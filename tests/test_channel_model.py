@@ -409,6 +409,7 @@ class ChannelMachine(RuleBasedStateMachine):
     @rule(rng=RANDOMS, lane=st.integers(0, 1), dry_run=st.booleans())
     def replay(self, rng, lane, dry_run):
         start = rng.randint(self.source.firsts[lane], end := self.source.ends[lane])
+        end = rng.choice([end, rng.randint(start, end)])
         new = [position for position in range(start, end) if position not in self.messages]
         offered = Backlog([(start, end)], SIZE * (end - start))
         assert self.channel.replay(lane, start, end, offered, self.now, dry_run=dry_run) == len(new)

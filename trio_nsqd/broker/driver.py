@@ -81,7 +81,7 @@ class ChannelDriver:
         # These change nothing.
         self.would_gain_by_waiting, self.is_behind = channel.would_gain_by_waiting, channel.is_behind
         self.backlog_start, self.count_from = channel.backlog_start, channel.count_from
-        self.first_from = channel.first_from
+        self.first_from, self.replay_reach = channel.first_from, channel.replay_reach
         self.pins, self.held_between, self.held_by_anyone = channel.pins, channel.held_between, channel.held_by_anyone
         self.check_invariants = channel.check_invariants
         channel.oldest_age(self._clock.now)  # so that the first statistics need not wait for the disk

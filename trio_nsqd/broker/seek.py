@@ -10,7 +10,7 @@ from trio_nsqd.broker.driver import ChannelDriver
 from trio_nsqd.broker.topic import Topic
 from trio_nsqd.channel.backlog import Backlog
 from trio_nsqd.clock import Clock
-from trio_nsqd.log.search import Mark, first_since
+from trio_nsqd.log.search import Mark, first_since, mark_from
 from trio_nsqd.model import entries, spans
 from trio_nsqd.model.entries import DEFERRED, position_of, time_of
 from trio_nsqd.model.lanes import END, STARTS, Lanes
@@ -45,18 +45,18 @@ class Seek:
         marks = await self._marks()
         if self.channel.deleted:
             return Moved(0, 0)
-        offers = Lanes(*(self._offer(lane, mark) for lane, mark in enumerate(marks)))
-        skipped = self.skip and self.channel.skip_backlog(marks[0][0], offers.immediate.bytes, dry_run=self.dry_run)
-        replayed = sum(
-            self.channel.replay(lane, mark[0], log.end, offer, dry_run=self.dry_run)
-            for lane, (mark, log, offer) in enumerate(zip(marks, self.topic.logs, offers, strict=True))
-        )
-        passed = Lanes(*(range(log.start, mark[0]) for log, mark in zip(self.topic.logs, marks, strict=True)))
+        logs, skipped, replayed = self.topic.logs, 0, 0
+        passed = Lanes(*(range(log.start, mark[0]) for log, mark in zip(logs, marks, strict=True)))
+        if self.skip:
+            left = self._offer(0, marks[0], (logs.immediate.end, logs.immediate.bytes))
+            skipped = self.channel.skip_backlog(marks[0][0], left.bytes, dry_run=self.dry_run)
+        for lane, mark in enumerate(marks):
+            replayed += await self._replay(lane, mark)
         if self.skip:
             skipped += await self._skip_held(passed)
         if self.target != "latest":
             replayed += await self._replay_kept(passed.deferred.start)
-        return Moved(replayed, int(skipped))
+        return Moved(replayed, skipped)
 
     async def _catch_up(self) -> None:
         """Wait until every deferred message that is due has been made ready, which goes in slices."""
@@ -77,11 +77,27 @@ class Seek:
             if all(position >= log.start for (position, _), log in zip(marks, logs, strict=True)):
                 return marks
 
-    def _offer(self, lane: int, mark: Mark) -> Backlog:
-        """All from `mark` to the hand-off that may be this channel's."""
+    async def _replay(self, lane: int, mark: Mark) -> int:
+        """From `mark` on. That is one step with no wait, unless the channel holds many scattered messages."""
+        log, total = self.topic.logs[lane], 0
+        while mark[0] < log.end:
+            reach = self.channel.replay_reach(mark[0], log.end)
+            stop = await mark_from(log, reach)
+            if self.channel.deleted:
+                break
+            if mark[0] < log.start:  # their retention has ended meanwhile
+                mark = await mark_from(log, log.start)
+                continue
+            total += self.channel.replay(lane, mark[0], stop[0], self._offer(lane, mark, stop), dry_run=self.dry_run)
+            mark = stop
+        return total
+
+    def _offer(self, lane: int, mark: Mark, stop: Mark) -> Backlog:
+        """All between two marks that the topic has handed off, and that may be this channel's."""
         log, (start, bytes_before) = self.topic.logs[lane], mark
         withheld = Backlog() if self.channel.watching else self.topic.withheld(lane)
-        end, size = withheld.start(log.end), log.bytes - bytes_before - withheld.bytes
+        end, bytes_to_end = min(stop, (withheld.start(log.end), log.bytes - withheld.bytes))
+        size = bytes_to_end - bytes_before
         foreign = [part for part in self.topic.reserved if not part.is_for(self.channel.name)]
         foreign += self.topic.cancelled_between(start, end)
         for part in foreign:

@@ -1,12 +1,13 @@
 """The positions in one lane that a topic or channel has yet to pass on."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, starmap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, islice, starmap
 from operator import itemgetter
 
 from trio_nsqd.model import spans
+from trio_nsqd.model.lanes import END
 from trio_nsqd.model.spans import Span
 
 
@@ -31,9 +32,10 @@ class Backlog:
 
     def add_all(self, other: "Backlog") -> None:
         if self.spans and other.spans and other.spans[0] < self.spans[-1]:  # a load went past a paused topic
-            return self.replace(Backlog([*self.spans, *other.spans], self.bytes + other.bytes))
-        for start, end in other.spans:
-            self.add(start, end, 0)
+            self._rewrite(other.spans[0][0] - 1, END, lambda touched: spans.merge([*touched, *other.spans]))
+        else:
+            for start, end in other.spans:
+                self.add(start, end, 0)
         self.bytes += other.bytes
 
     def take(self, count: int, size: int | None = None) -> None:
@@ -51,21 +53,28 @@ class Backlog:
             remaining.popleft()
             count -= end - start
 
-    def replace(self, other: "Backlog") -> None:
-        self.spans, self.count, self.bytes = deque(other.spans), other.count, other.bytes
-
     def clear(self) -> None:
-        self.take(self.count)
+        self.spans.clear()
+        self.count = self.bytes = 0
 
     def count_below(self, position: int) -> int:
-        return spans.count(spans.clip(self.spans, 0, position))
+        index = self._index_from(position)
+        part = max(position - self.spans[index][0], 0) if index < len(self.spans) else 0
+        return spans.count(islice(self.spans, index)) + part
+
+    def drop_below(self, position: int, size: int) -> None:
+        """Like `take`, but no bytecode runs for each span."""
+        count = self.count - self.count_below(position)
+        self.spans = deque(islice(self.spans, self._index_from(position), None))
+        if self.spans and self.spans[0][0] < position:
+            self.spans[0] = position, self.spans[0][1]
+        self.count, self.bytes = count, max(self.bytes - size, 0) if count else 0
 
     def _index_from(self, position: int) -> int:
         return bisect_right(self.spans, position, key=itemgetter(1))
 
     def between(self, low: int, high: int) -> Iterator[Span]:
-        for index in range(self._index_from(low), len(self.spans)):
-            start, end = self.spans[index]
+        for start, end in islice(self.spans, self._index_from(low), None):  # to index a deque's middle is slow
             if start >= high:
                 return
             yield max(start, low), min(end, high)
@@ -76,14 +85,31 @@ class Backlog:
         present = [*self.between(low, high)]
         if not (gone := [*filter(sizes.__contains__, chain.from_iterable(starmap(range, present)))]):
             return 0
-        self.spans.rotate(-(index := self._index_from(low)))
-        touched = [self.spans.popleft() for _ in present]
         holes = present if len(gone) == spans.count(present) else spans.of_positions(gone)
-        self.spans.extendleft(reversed(spans.subtract(touched, holes)))
-        self.spans.rotate(index)
-        self.count -= len(gone)
+        self._rewrite(low, high, lambda touched: spans.subtract(touched, holes))
         self.bytes = max(self.bytes - sum(map(sizes.__getitem__, gone)), 0) if self.count else 0
         return len(gone)
+
+    def fill(self, low: int, high: int, other: "Backlog") -> None:
+        """Add positions between those two. `other` counts the bytes of all that it will then have there."""
+        outside = self.count - spans.count(self.between(low, high))
+        self.bytes = self.bytes * outside // (self.count or 1) + other.bytes
+        self._rewrite(low - 1, high + 1, lambda touched: spans.merge([*touched, *other.spans]))
+
+    def _rewrite(self, low: int, high: int, change: Callable[[list[Span]], list[Span]]) -> None:
+        """Pass the spans that have any of those positions through `change`. The others cost next to nothing."""
+        index = self._index_from(low)
+        length = bisect_left(self.spans, (high,)) - index
+        self.spans.rotate(-index)
+        touched = [self.spans.popleft() for _ in range(length)]
+        self.spans.extendleft(reversed(changed := change(touched)))
+        self.spans.rotate(index)
+        self.count += spans.count(changed) - spans.count(touched)
+
+    def start_after(self, position: int, skipped: int, default: int) -> int:
+        """Where the next span begins, after that many from `position` on."""
+        index = self._index_from(position) + skipped
+        return self.spans[index][0] if index < len(self.spans) else default
 
     def check_invariants(self) -> None:
         assert list(self.spans) == spans.merge(self.spans), "spans overlap, touch or are out of order"

@@ -27,7 +27,7 @@ Calls only change states. Whoever drives the channel then calls `advance`, which
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, islice
 
 import attrs
 import msgspec
@@ -378,6 +378,12 @@ class Channel:
         self._waiting.drop("dead_emptied", len(dead))
         return len(dead), resume
 
+    def replay_reach(self, start: int, end: int) -> int:
+        """How far one `replay` from `start` may go. Its work is for each message and span that the channel has."""
+        apart = self._held.between(start, end), self._flight.pins(start, end)
+        firsts_left = [position_of(entry) for some in apart for entry in islice(some, SLICE, SLICE + 1)]
+        return min([self._backlogs.at(start).start_after(start, SLICE, end), *firsts_left])
+
     def replay(self, lane: int, start: int, end: int, offered: Backlog, now: Instant, *, dry_run: bool) -> int:
         """Add those `offered` messages that it does not have. They are all that it may have from `start` to `end`."""
         backlog, flying = self._backlogs[lane], [*self._flight.pins(start, end)]
@@ -386,10 +392,9 @@ class Channel:
         later = Backlog(
             spans.subtract(offered.spans, elsewhere), offered.bytes - held_bytes - entries.total_size(flying)
         )
-        count = spans.count(spans.subtract(later.spans, backlog.spans))
+        count = spans.count(spans.subtract(later.spans, backlog.between(start, end)))
         if count and not dry_run:
-            earlier_bytes = backlog.bytes * backlog.count_below(start) // (backlog.count or 1)
-            backlog.replace(Backlog([*backlog.spans, *later.spans], earlier_bytes + later.bytes))
+            backlog.fill(start, end, later)
             self.replayed_count += count
             self._waiting.note_replay(now)
         return count
@@ -407,7 +412,7 @@ class Channel:
         backlog = self._backlogs.immediate
         count = backlog.count_below(position)
         if not dry_run:
-            backlog.take(count, max(backlog.bytes - bytes_after, 0))
+            backlog.drop_below(position, max(backlog.bytes - bytes_after, 0))
             self._waiting.drop("seek", count)
         return count
 

@@ -26,6 +26,15 @@ async def first_since(log: Log, timestamp: int, foreign: Sequence[Span] = ()) ->
     return await _bisect(log, low, log.end, timestamp) or end
 
 
+async def mark_from(log: Log, position: int) -> Mark:
+    """The first position from that one on that can be read, or else the log's end."""
+    while position < log.end:
+        if isinstance(found := await log.read(position), Run):
+            return position, found.bytes_to(position)
+        position = found.end
+    return log.end, log.bytes
+
+
 async def _bisect(log: Log, low: int, high: int, timestamp: int) -> Mark | None:
     found = None
     while (low := max(low, log.start)) < high:

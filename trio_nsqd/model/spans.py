@@ -1,6 +1,8 @@
 """Sets of positions, as sorted lists of spans."""
 
 from collections.abc import Iterable, MutableSequence
+from itertools import starmap
+from operator import sub
 
 Span = tuple[int, int]  # a first position, and the one past the last
 
@@ -46,4 +48,4 @@ def clip(spans: Iterable[Span], low: int, high: int) -> list[Span]:
 
 
 def count(spans: Iterable[Span]) -> int:
-    return sum(end - start for start, end in spans)
+    return -sum(starmap(sub, spans))
