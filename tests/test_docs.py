@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import tomllib
@@ -13,20 +14,31 @@ from trio_nsqd.cli.flags import load_arguments
 from trio_nsqd.cli.main import COMMANDS
 from trio_nsqd.http.routes import ROUTES
 from trio_nsqd.options import FLAGS
+from trio_nsqd.version import VERSION
 
 from .process import program
 
 ROOT = Path(__file__).parent.parent
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PATHS = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {name: path.read_text() for name, path in PATHS.items()}
 
 
 def blocks(text, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
+def run_until_interrupted(command, lines, cwd, env):
+    """What a command prints before the reader presses Ctrl-C, after that many lines."""
+    shell = ["timeout", "60", "bash", "-c", f"PYTHONUNBUFFERED=1 exec {command}"]
+    with subprocess.Popen(shell, cwd=cwd, env=env, stdout=subprocess.PIPE, text=True) as process:
+        printed = "".join(process.stdout.readline() for _ in range(lines))
+        process.send_signal(signal.SIGINT)
+        return printed + process.stdout.read()
+
+
 @pytest.mark.parametrize("page", [name for name, text in PAGES.items() if blocks(text, "console")])
 def test_examples(page, spawn, tmp_path):
-    """Each `$` line runs against a daemon, in order. `...` in its output stands for anything."""
+    """Each `$` line runs against a daemon, in order. In its output, `...` stands for anything and `^C` for Ctrl-C."""
     daemon = spawn()
     text = PAGES[page].replace("127.0.0.1:4150", daemon.tcp).replace("127.0.0.1:4151", daemon.http)
     for port in (4251, 4351):  # further nodes
@@ -40,6 +52,9 @@ def test_examples(page, spawn, tmp_path):
         (tmp_path / source.split()[1]).write_text(source)
     for example in re.split(r"^\$ ", "".join(blocks(text, "console")), flags=re.MULTILINE)[1:]:
         command, _, expected = example.partition("\n")
+        if expected.endswith("^C\n"):
+            assert run_until_interrupted(command, expected.count("\n") - 1, tmp_path, env) + "^C\n" == expected
+            continue
         shell = ["bash", "-o", "pipefail", "-c", command]
         done = subprocess.run(shell, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=60)
         assert done.returncode == 0, done
@@ -60,11 +75,20 @@ def test_the_alerts_use_real_metrics(spawn):
 def test_links_lead_somewhere():
     for page, text in PAGES.items():
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-            target = (ROOT / ("" if page == "README.md" else "docs")) / (path or page)
+            target = PATHS[page].parent / (path or page)
             assert target.exists(), (page, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (page, anchor)
+
+
+def test_the_readme_ends_with_every_page():
+    table = PAGES["README.md"].split("\n## ")[-1]
+    assert {Path(link).name for link in re.findall(r"\]\((.*?)\)", table)} == set(PAGES) - {"README.md"}
+
+
+def test_the_changelog_has_this_version():
+    assert f"\n## {VERSION}\n" in PAGES["CHANGELOG.md"]
 
 
 def test_the_references_are_complete():
