@@ -29,7 +29,8 @@ def blocks(text, language):
 
 def run_until_interrupted(command, lines, cwd, env):
     """What a command prints before the reader presses Ctrl-C, after that many lines."""
-    shell = ["timeout", "60", "bash", "-c", f"PYTHONUNBUFFERED=1 exec {command}"]
+    # Without --foreground, timeout passes the signal on twice, and a second Ctrl-C cuts a clean stop short.
+    shell = ["timeout", "--foreground", "60", "bash", "-c", f"PYTHONUNBUFFERED=1 exec {command}"]
     with subprocess.Popen(shell, cwd=cwd, env=env, stdout=subprocess.PIPE, text=True) as process:
         printed = "".join(process.stdout.readline() for _ in range(lines))
         process.send_signal(signal.SIGINT)
