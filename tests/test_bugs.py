@@ -3,6 +3,7 @@
 import sys
 from contextlib import suppress
 
+import attrs
 import h11
 import pytest
 import trio
@@ -124,6 +125,16 @@ async def test_a_bug_in_the_broker_stops_the_daemon_without_a_checkpoint(rig, pl
     await rig.start()
     await trio.sleep(5)
     assert sorted(wire.bodies(await rig.drain())) == sorted(BODIES)
+
+
+async def test_a_bug_in_a_reload_stops_the_daemon_though_its_caller_carries_on(rig, plant):
+    await trio.sleep(5)
+    plant(Channel, "__init__", rig.disk.calls.clear)
+    with pytest.raises(Bug):
+        rig.node.reload(attrs.evolve(rig.options, topics={"t": {"channels": {"d": {}}}}))
+    with trio.fail_after(5):
+        await rig.stopped.wait()
+    assert isinstance(rig.error, Bug) and "checkpoint" not in rig.disk.calls
 
 
 async def test_no_checkpoint_follows_a_bug_in_one_topics_spill_while_anothers_is_slow(rig, plant):

@@ -144,8 +144,9 @@ class Broker:
     def declare(self, declared: dict[str, Declared]) -> None:
         """Make and set up what the config file names: now, and again if it is deleted and comes back."""
         before, self._declared = self._declared, declared
-        for name in [*declared, *(before.keys() & self.topics.keys() - declared.keys())]:
-            self.topic(name).declare(declared.get(name, Declared()))
+        with self.fuse:  # the caller is the embedding program, which passes nothing to the fuse
+            for name in [*declared, *(before.keys() & self.topics.keys() - declared.keys())]:
+                self.topic(name).declare(declared.get(name, Declared()))
 
     def check_accepting(self) -> None:
         """Raises Refused if it takes no more messages."""
