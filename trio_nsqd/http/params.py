@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from trio_nsqd import values
+from trio_nsqd.broker.broker import Broker
 from trio_nsqd.broker.driver import ChannelDriver
 from trio_nsqd.broker.topic import Topic
 from trio_nsqd.http.messages import HttpError, Request
 from trio_nsqd.model.standing import State
-from trio_nsqd.node import Node
 from trio_nsqd.protocol import names
 
 T = TypeVar("T")
@@ -73,24 +73,24 @@ def topic_name(request: Request) -> str:
     return _name(request, "topic", "INVALID_TOPIC")
 
 
-def topic(node: Node, request: Request) -> Topic:
-    if not (found := node.broker.topics.get(required(request, "topic"))):
+def topic(broker: Broker, request: Request) -> Topic:
+    if not (found := broker.topics.get(required(request, "topic"))):
         raise HttpError(404, "TOPIC_NOT_FOUND")
     return found
 
 
-def topic_and_channel_name(node: Node, request: Request) -> tuple[Topic, str]:
+def topic_and_channel_name(broker: Broker, request: Request) -> tuple[Topic, str]:
     _name(request, "topic", "INVALID_ARG_TOPIC")
     name = _name(request, "channel", "INVALID_ARG_CHANNEL")
-    return topic(node, request), name
+    return topic(broker, request), name
 
 
-def topic_and_channel(node: Node, request: Request) -> tuple[Topic, ChannelDriver]:
-    parent, name = topic_and_channel_name(node, request)
+def topic_and_channel(broker: Broker, request: Request) -> tuple[Topic, ChannelDriver]:
+    parent, name = topic_and_channel_name(broker, request)
     if name not in parent.channels:
         raise HttpError(404, "CHANNEL_NOT_FOUND")
     return parent, parent.channels[name]
 
 
-def channel(node: Node, request: Request) -> ChannelDriver:
-    return topic_and_channel(node, request)[1]
+def channel(broker: Broker, request: Request) -> ChannelDriver:
+    return topic_and_channel(broker, request)[1]

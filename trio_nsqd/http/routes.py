@@ -6,12 +6,15 @@ from urllib.parse import quote, urlencode
 
 import attrs
 
+from trio_nsqd.broker.broker import Broker
 from trio_nsqd.http import admin, assets, config, guard, params, publish, status, transfer
 from trio_nsqd.http.guard import Access
 from trio_nsqd.http.messages import HttpError, Request, Response, json_response
 from trio_nsqd.logs import logger
 from trio_nsqd.model.settings import ChannelSettings, TopicSettings
 from trio_nsqd.node import Node
+
+_Reply = Awaitable[Response | None]
 
 
 @attrs.frozen
@@ -22,11 +25,16 @@ class Route:
     """
 
     access: Access
-    handler: Callable[[Node, Request], Awaitable[Response | None]]
+    handler: Callable[[Node, Request], _Reply]
     parameters: tuple[str, ...] | None = None
     takes_body: bool = False
     saves: bool = True  # whether a change needs a checkpoint before its reply
     reply_size: Callable[[Node, Request], int] | None = None  # about, if it can be large enough to budget for
+
+
+def _on_broker(handler: Callable[[Broker, Request], _Reply]) -> Callable[[Node, Request], _Reply]:
+    """For a handler that needs nothing of the node but its broker."""
+    return lambda node, request: handler(node.broker, request)
 
 
 OPEN, PUBLISH, CHANGE, BODIES = Access
@@ -43,30 +51,34 @@ ROUTES: dict[tuple[str, str], Route] = {
     ("POST", "/pub"): Route(PUBLISH, publish.pub),
     ("POST", "/mpub"): Route(PUBLISH, publish.mpub),
     ("POST", "/topic/cancel"): Route(PUBLISH, publish.cancel, (*TOPIC, "key")),
-    ("POST", "/topic/create"): Route(CHANGE, admin.create_topic, TOPIC),
-    ("POST", "/topic/delete"): Route(CHANGE, admin.delete_topic, TOPIC),
-    ("POST", "/topic/empty"): Route(CHANGE, admin.empty_topic, TOPIC),
-    ("POST", "/topic/pause"): Route(CHANGE, admin.pause, TOPIC),
-    ("POST", "/topic/unpause"): Route(CHANGE, admin.unpause, TOPIC),
-    ("GET", "/topic/config"): Route(OPEN, admin.show_settings, TOPIC),
-    ("POST", "/topic/config"): Route(CHANGE, admin.configure, (*TOPIC, *attrs.fields_dict(TopicSettings))),
-    ("GET", "/topic/peek"): Route(BODIES, status.peek_topic, (*TOPIC, *PAGE), reply_size=status.page_size),
-    ("POST", "/channel/create"): Route(CHANGE, admin.create_channel, CHANNEL),
-    ("POST", "/channel/delete"): Route(CHANGE, admin.delete_channel, CHANNEL),
-    ("POST", "/channel/empty"): Route(CHANGE, admin.empty_channel, CHANNEL),
-    ("POST", "/channel/pause"): Route(CHANGE, admin.pause, CHANNEL),
-    ("POST", "/channel/unpause"): Route(CHANGE, admin.unpause, CHANNEL),
-    ("GET", "/channel/config"): Route(OPEN, admin.show_settings, CHANNEL),
-    ("POST", "/channel/config"): Route(CHANGE, admin.configure, (*CHANNEL, *attrs.fields_dict(ChannelSettings))),
-    ("GET", "/channel/peek"): Route(
-        BODIES, status.peek_channel, (*CHANNEL, "state", *PAGE), reply_size=status.page_size
+    ("POST", "/topic/create"): Route(CHANGE, _on_broker(admin.create_topic), TOPIC),
+    ("POST", "/topic/delete"): Route(CHANGE, _on_broker(admin.delete_topic), TOPIC),
+    ("POST", "/topic/empty"): Route(CHANGE, _on_broker(admin.empty_topic), TOPIC),
+    ("POST", "/topic/pause"): Route(CHANGE, _on_broker(admin.pause), TOPIC),
+    ("POST", "/topic/unpause"): Route(CHANGE, _on_broker(admin.unpause), TOPIC),
+    ("GET", "/topic/config"): Route(OPEN, _on_broker(admin.show_settings), TOPIC),
+    ("POST", "/topic/config"): Route(CHANGE, _on_broker(admin.configure), (*TOPIC, *attrs.fields_dict(TopicSettings))),
+    ("GET", "/topic/peek"): Route(BODIES, _on_broker(status.peek_topic), (*TOPIC, *PAGE), reply_size=status.page_size),
+    ("POST", "/channel/create"): Route(CHANGE, _on_broker(admin.create_channel), CHANNEL),
+    ("POST", "/channel/delete"): Route(CHANGE, _on_broker(admin.delete_channel), CHANNEL),
+    ("POST", "/channel/empty"): Route(CHANGE, _on_broker(admin.empty_channel), CHANNEL),
+    ("POST", "/channel/pause"): Route(CHANGE, _on_broker(admin.pause), CHANNEL),
+    ("POST", "/channel/unpause"): Route(CHANGE, _on_broker(admin.unpause), CHANNEL),
+    ("GET", "/channel/config"): Route(OPEN, _on_broker(admin.show_settings), CHANNEL),
+    ("POST", "/channel/config"): Route(
+        CHANGE, _on_broker(admin.configure), (*CHANNEL, *attrs.fields_dict(ChannelSettings))
     ),
-    ("POST", "/channel/discard"): Route(CHANGE, admin.discard, (*CHANNEL, "id")),
-    ("POST", "/channel/seek"): Route(CHANGE, admin.seek_channel, (*CHANNEL, "to", "skip", "dry_run")),
-    ("POST", "/channel/dead/requeue"): Route(CHANGE, admin.requeue_dead, (*CHANNEL, "id")),
-    ("POST", "/channel/dead/empty"): Route(CHANGE, admin.empty_dead, (*CHANNEL, "id")),
-    ("GET", "/dump"): Route(BODIES, transfer.dump, (*CHANNEL, "state", "after"), reply_size=transfer.page_size),
-    ("POST", "/load"): Route(CHANGE, transfer.load, ("requeue",), takes_body=True, saves=False),
+    ("GET", "/channel/peek"): Route(
+        BODIES, _on_broker(status.peek_channel), (*CHANNEL, "state", *PAGE), reply_size=status.page_size
+    ),
+    ("POST", "/channel/discard"): Route(CHANGE, _on_broker(admin.discard), (*CHANNEL, "id")),
+    ("POST", "/channel/seek"): Route(CHANGE, _on_broker(admin.seek_channel), (*CHANNEL, "to", "skip", "dry_run")),
+    ("POST", "/channel/dead/requeue"): Route(CHANGE, _on_broker(admin.requeue_dead), (*CHANNEL, "id")),
+    ("POST", "/channel/dead/empty"): Route(CHANGE, _on_broker(admin.empty_dead), (*CHANNEL, "id")),
+    ("GET", "/dump"): Route(
+        BODIES, _on_broker(transfer.dump), (*CHANNEL, "state", "after"), reply_size=transfer.page_size
+    ),
+    ("POST", "/load"): Route(CHANGE, _on_broker(transfer.load), ("requeue",), takes_body=True, saves=False),
     ("POST", "/move/begin"): Route(CHANGE, transfer.begin_move, ()),
     ("POST", "/move/offer"): Route(BODIES, transfer.offer, ("in_flight", "after"), reply_size=transfer.page_size),
     ("POST", "/move/release"): Route(CHANGE, transfer.release, ("receipt",)),

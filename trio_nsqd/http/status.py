@@ -4,6 +4,7 @@ import re
 
 from trio_nsqd import values
 from trio_nsqd.broker import peek
+from trio_nsqd.broker.broker import Broker
 from trio_nsqd.broker.topic import Topic
 from trio_nsqd.broker.walk import Holder
 from trio_nsqd.http import params, stats_text
@@ -93,13 +94,13 @@ async def _peek(request: Request, topic: Topic, holder: Holder, states: tuple[St
     return json_response({"messages": page.messages, "next": cursor}, headers=NO_STORE)
 
 
-async def peek_topic(node: Node, request: Request) -> Response:
-    topic = params.topic(node, request)
+async def peek_topic(broker: Broker, request: Request) -> Response:
+    topic = params.topic(broker, request)
     return await _peek(request, topic, topic, UNFINISHED)
 
 
-async def peek_channel(node: Node, request: Request) -> Response:
-    topic, channel = params.topic_and_channel(node, request)
+async def peek_channel(broker: Broker, request: Request) -> Response:
+    topic, channel = params.topic_and_channel(broker, request)
     searching = "id" in request.query or "contains" in request.query
     states = params.states(request, STATES, default=STATES if searching else ("ready",))
     return await _peek(request, topic, peek.WithRetained(topic, channel), states)

@@ -5,6 +5,7 @@ import re
 import msgspec
 
 from trio_nsqd import values
+from trio_nsqd.broker.broker import Broker
 from trio_nsqd.broker.dump import PAGE_SIZE, Cursor, Dump, Page
 from trio_nsqd.broker.load import Load, Stopped
 from trio_nsqd.http import params
@@ -36,10 +37,10 @@ def _page_response(page: Page, **more: str) -> Response:
     return Response(b"".join(page.parts), "application/jsonl", headers=f"{NO_STORE}X-Nsq-Page: {about.decode()}\r\n")
 
 
-async def dump(node: Node, request: Request) -> Response:
-    topics, channel = node.broker.topics, request.query.get("channel")
+async def dump(broker: Broker, request: Request) -> Response:
+    topics, channel = broker.topics, request.query.get("channel")
     if "topic" in request.query:
-        topic = params.topic(node, request)
+        topic = params.topic(broker, request)
         topics = {topic.name: topic}
         if topic.ephemeral:
             raise HttpError(400, "INVALID_ARG_TOPIC", "an ephemeral topic is never dumped")
@@ -50,9 +51,8 @@ async def dump(node: Node, request: Request) -> Response:
     return _page_response(await job.page(params.optional(request, "after", _cursor)))
 
 
-async def load(node: Node, request: Request) -> Response:
-    broker, body = node.broker, request.body
-    job = Load(broker, bool(params.optional(request, "requeue", values.boolean)))
+async def load(broker: Broker, request: Request) -> Response:
+    job, body = Load(broker, bool(params.optional(request, "requeue", values.boolean))), request.body
     try:
         broker.check_accepting()
         for piece, records in decoded(body[at : at + _BLOCK] for at in range(0, len(body), _BLOCK)):
