@@ -9,7 +9,7 @@ from trio_nsqd.log.store import Store
 from trio_nsqd.model.rows import Changes
 from trio_nsqd.wakeup import Wakeup
 
-_INTERVAL = 0.25
+_INTERVAL = 0.4
 _LONGEST_SLICE = 0.005
 
 Sequel = Callable[[bool], Awaitable[None]]  # what to do after a checkpoint, told whether it is on disk
