@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from trio_nsqd.disk.health import Health
-from trio_nsqd.log.gathering import Gathering
+from trio_nsqd.log.rendezvous import Rendezvous
 
 from . import wire
 
@@ -60,7 +60,7 @@ async def test_publishers_that_keep_their_own_pace_are_seldom_held_up(steady, mo
         return statistics.mean(waits)
 
     as_it_is = await mean_wait()
-    monkeypatch.setattr(Gathering, "expect", lambda *_: None)
+    monkeypatch.setattr(Rendezvous, "expect", lambda *_: None)
     assert as_it_is < 1.05 * await mean_wait()
 
 

@@ -311,3 +311,11 @@ async def test_a_seek_passes_no_message_whichever_segments_are_lost(idle_rig, lo
     await rig.start()
     await rig.ok("POST /channel/seek?topic=t&channel=c&to=earliest")
     assert wire.bodies(await rig.drain()) == [body for number, body in enumerate(bodies) if number not in lost]
+
+
+async def test_a_ttl_under_a_millisecond_is_not_taken_for_none(idle_rig):
+    rig = await idle_rig.start(ttl="100us")
+    await rig.create("t", "c")
+    await rig.publish([b"x"])
+    await trio.sleep(0.01)
+    assert (await rig.channel())["dropped"] == {"ttl": 1}

@@ -56,7 +56,7 @@ async def killed_with_two_journal_files(rig, ack, known):
     rig.disk.before = before
     for group in GROUPS:
         await rig.publish(group)
-    await trio.sleep(0.3)
+    await trio.sleep(0.45)
     return rig.disk.after_kill()
 
 

@@ -143,7 +143,7 @@ def folder_not_synced(monkeypatch):
 )
 def test_catches_a_planted_bug(plant, monkeypatch):
     plant(monkeypatch)
-    with pytest.raises(AssertionError, match=r"seed \d+: .*(should have|has a gap|were lost|depth of|is gone)"):
+    with pytest.raises(AssertionError, match=r"seed \d+: .*(should have|has a gap|were lost|is lost|depth of|is gone)"):
         for seed in range(100):
             simulate(seed)
 

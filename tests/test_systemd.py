@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from trio_nsqd.logs import Formatter, logger
+from trio_nsqd.logger import Formatter, logger
 
 from . import wire
 from .process import COMMAND, Client, Process, eventually, program, request, run

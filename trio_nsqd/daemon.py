@@ -19,7 +19,7 @@ from trio_nsqd.http.server import serve_http
 from trio_nsqd.integrations.statsd import push_statsd
 from trio_nsqd.integrations.web import MOST_CONNECTIONS, Web
 from trio_nsqd.log.store import Store, open_store
-from trio_nsqd.logs import logger, set_level
+from trio_nsqd.logger import logger, set_level
 from trio_nsqd.model.declared import parse_topics
 from trio_nsqd.net.certificates import check_tls_files
 from trio_nsqd.net.listeners import Acceptor, Handler, address_of, listen

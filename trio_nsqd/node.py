@@ -15,13 +15,12 @@ import attrs
 import trio
 from msgspec import UNSET
 
-from trio_nsqd import logs
 from trio_nsqd.broker.broker import Broker
 from trio_nsqd.broker.move import Move
 from trio_nsqd.integrations.auth import Authority
 from trio_nsqd.integrations.lookupd import Lookupds
 from trio_nsqd.integrations.web import Web
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger, set_level
 from trio_nsqd.model.declared import parse_topics
 from trio_nsqd.model.statistics import ClientStatistics, NodeStatistics
 from trio_nsqd.net.certificates import server_context
@@ -101,7 +100,7 @@ class Node:
 
     def set_log_level(self, level: object) -> None:
         self.options = attrs.evolve(self.options, log_level=level)  # type: ignore[arg-type]
-        logs.set_level(self.options.log_level)
+        set_level(self.options.log_level)
 
     def set_lookupds(self, addresses: list[str] | tuple[str, ...]) -> None:
         self.options = attrs.evolve(self.options, lookupd_tcp_addresses=tuple(addresses))

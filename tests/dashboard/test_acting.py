@@ -130,9 +130,11 @@ def test_only_edited_settings_are_sent_and_a_refusal_is_explained(daemon, visit)
     board.field("max_bytes").fill("1MB")
     board.field("overflow").select_option("drop-oldest")
     board.field("(retain)").fill("")
+    board.field("(key_window)").fill("1h")
     board.press("Save")
     expect(board.page.locator("dl")).to_contain_text("1 MB, drop-oldest")
-    assert daemon.ok("GET /topic/config?topic=t") == {"max_bytes": 1 << 20, "overflow": "drop-oldest", "retain": "0s"}
+    edited = {"max_bytes": 1 << 20, "overflow": "drop-oldest", "retain": "0s", "key_window": "1h0m0s"}
+    assert daemon.ok("GET /topic/config?topic=t") == edited | {"max_keys": 5_000_000}
 
 
 def test_a_replay_shows_its_dry_run_first(daemon, visit):

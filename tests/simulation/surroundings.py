@@ -10,7 +10,7 @@ from trio_nsqd import budget
 from trio_nsqd.disk import health
 from trio_nsqd.log import cache, journal, spiller
 from trio_nsqd.log.log import Log
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 
 # Each is tiny for a third of the seeds, so that a few hundred messages reach it.
 _TINY = [

@@ -21,7 +21,7 @@ from trio_nsqd.log.log import Log
 from trio_nsqd.log.sink import JournalSink, Sink
 from trio_nsqd.log.spiller import Spiller
 from trio_nsqd.log.store import Store, StoredTopic
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.model.declared import Declared
 from trio_nsqd.model.keys import digest_of
 from trio_nsqd.model.statistics import DROP_CAUSES, DiskStatistics, TopicStatistics

@@ -1,5 +1,6 @@
 """The one place that drives a channel: it makes the call, notes the change, sets the alarm and fills mailboxes."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
@@ -92,7 +93,7 @@ class ChannelDriver:
         self._bounded = self._capped or not self.durable
         return Rules(
             max_attempts=settings.max_attempts,
-            ttl_ms=round(settings.ttl * 1000),
+            ttl_ms=math.ceil(round(settings.ttl * 1000, 6)),
             longest_timeout=self._options.max_msg_timeout,
             metered=self._topic.settings.rejects,
         )

@@ -10,7 +10,7 @@ import trio
 
 from trio_nsqd.broker.fuse import Fuse
 from trio_nsqd.clock import let_input_in
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.wakeup import Wakeup
 
 _MOST_CRASHES, _CRASH_WINDOW = 5, 60.0

@@ -9,7 +9,7 @@ from trio_nsqd.broker.checkpoints import Checkpoints
 from trio_nsqd.broker.scanner import Scanner
 from trio_nsqd.broker.turn import Turn
 from trio_nsqd.clock import Clock
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.model.run import Gap
 from trio_nsqd.options import Options
 

@@ -25,7 +25,7 @@ from trio_nsqd.log.loaded import LoadedBatch, Parcel
 from trio_nsqd.log.reader import Reader
 from trio_nsqd.log.segments import Plan
 from trio_nsqd.log.store import StoredTopic
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.model import rows, spans
 from trio_nsqd.model.declared import Declared
 from trio_nsqd.model.entries import position_of

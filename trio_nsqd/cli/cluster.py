@@ -14,7 +14,7 @@ from trio_nsqd import values
 from trio_nsqd.cli.api import Api, Refusal
 from trio_nsqd.cli.flags import UsageError, variable
 from trio_nsqd.cli.target import TIMEOUT, Target, ToolError
-from trio_nsqd.logs import printable
+from trio_nsqd.logger import printable
 
 T = TypeVar("T")
 

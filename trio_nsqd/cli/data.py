@@ -10,7 +10,7 @@ import trio
 import typer
 
 from trio_nsqd.cli.flags import variable
-from trio_nsqd.logs import log_to_stderr, printable
+from trio_nsqd.logger import log_to_stderr, printable
 from trio_nsqd.options import Options, StartupError
 
 DataPath = Annotated[Path, typer.Option(metavar="PATH", envvar=variable("data-path"), help="The daemon's --data-path.")]
@@ -19,6 +19,7 @@ _CAVEATS = {
     "delayed": "deferred messages will be delivered at once: nsqd keeps no delays on disk",
     "dead": "dead letters will be delivered again, with attempts reset: nsqd has none",
     "settings": "topics and channels lose their settings, such as max_attempts and retain",
+    "keys": "topics forget their keys, so a repeated publish will be stored again: nsqd has no keys",
     "large": "messages are over 1 MiB: start nsqd with a --max-msg-size that covers them, or it discards their files",
     "damaged": "messages were lost to damage, and are not in the export",
 }

@@ -14,7 +14,7 @@ import attrs
 import typer
 
 from trio_nsqd import values
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.model.declared import parse_topics
 from trio_nsqd.options import DURATION, FLAGS, PERIOD, Flag, OptionError, Options, StartupError
 

@@ -14,7 +14,7 @@ import typer
 from trio_nsqd.cli import data, flags, operate, pub, stat, tail, transfer, unit
 from trio_nsqd.cli.flags import UsageError
 from trio_nsqd.cli.target import ToolError
-from trio_nsqd.logs import printable
+from trio_nsqd.logger import printable
 from trio_nsqd.options import StartupError
 from trio_nsqd.version import NSQ_RELEASE, VERSION
 

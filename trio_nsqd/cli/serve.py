@@ -14,7 +14,7 @@ import trio
 from trio_nsqd.cli.flags import UsageError, Warn
 from trio_nsqd.daemon import Daemon, open_daemon
 from trio_nsqd.integrations import systemd
-from trio_nsqd.logs import log_to_stderr, logger
+from trio_nsqd.logger import log_to_stderr, logger
 from trio_nsqd.options import Options, StartupError
 
 

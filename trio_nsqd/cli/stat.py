@@ -13,7 +13,7 @@ from trio_nsqd import values
 from trio_nsqd.cli.api import Api, api_of
 from trio_nsqd.cli.cluster import Answers, Cluster, Lookupds
 from trio_nsqd.cli.target import Target, checked, tool
-from trio_nsqd.logs import printable
+from trio_nsqd.logger import printable
 
 _COLUMNS = (
     "TOPIC",

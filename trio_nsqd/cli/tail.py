@@ -13,7 +13,7 @@ import trio
 import typer
 
 from trio_nsqd.cli.target import Target, ToolError, checked, explaining_client_errors, tool, valid_name
-from trio_nsqd.logs import printable
+from trio_nsqd.logger import printable
 
 if TYPE_CHECKING:  # the daemon imports this module too, and has no use for the client
     from trio_nsqd.client import Consumer, Message

@@ -16,7 +16,7 @@ from trio_nsqd import values
 from trio_nsqd.cli.api import Api, Refusal, api_of
 from trio_nsqd.cli.flags import UsageError
 from trio_nsqd.cli.target import Target, ToolError, checked, tool
-from trio_nsqd.logs import printable
+from trio_nsqd.logger import printable
 from trio_nsqd.model.dump import BadLine, End, Header, Piece, Record, pieces
 
 _BLOCK = 1 << 20

@@ -17,7 +17,7 @@ from trio_nsqd import values
 from trio_nsqd.cli import flags
 from trio_nsqd.cli.target import checked
 from trio_nsqd.integrations.systemd import SOCKET_NAMES
-from trio_nsqd.logs import printable
+from trio_nsqd.logger import printable
 from trio_nsqd.options import Options
 
 _HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # by ProtectHome and PrivateTmp

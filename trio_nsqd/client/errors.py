@@ -2,7 +2,7 @@
 
 import logging
 
-from trio_nsqd.logs import printable
+from trio_nsqd.logger import printable
 from trio_nsqd.protocol.replies import Failure
 
 logger = logging.getLogger("trio_nsqd.client")

@@ -5,7 +5,7 @@ from contextlib import suppress
 import trio
 
 from trio_nsqd.disk.disk import Disk
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.wakeup import Wakeup
 
 BALLAST = "ballast"

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from trio_nsqd.http.messages import HttpError, Request
 from trio_nsqd.integrations.auth import AuthError, Authority, Credentials
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.node import Node
 
 _CHALLENGE = "WWW-Authenticate: Bearer\r\n"

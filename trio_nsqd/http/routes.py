@@ -10,7 +10,7 @@ from trio_nsqd.broker.broker import Broker
 from trio_nsqd.http import admin, assets, config, guard, params, publish, status, transfer
 from trio_nsqd.http.guard import Access
 from trio_nsqd.http.messages import HttpError, Request, Response, json_response
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.model.settings import ChannelSettings, TopicSettings
 from trio_nsqd.node import Node
 

@@ -9,7 +9,7 @@ from trio_nsqd.budget import Claim
 from trio_nsqd.http import routes
 from trio_nsqd.http.messages import HttpError, Request, Response
 from trio_nsqd.http.reader import RequestReader
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.net.listeners import Peer
 from trio_nsqd.net.poller import Wait
 from trio_nsqd.net.stream import PromptStream

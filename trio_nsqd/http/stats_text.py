@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from trio_nsqd.logs import printable
+from trio_nsqd.logger import printable
 from trio_nsqd.model.statistics import ChannelStatistics, ClientStatistics, Latency, NodeStatistics
 from trio_nsqd.values import format_duration
 

@@ -10,7 +10,7 @@ import trio
 
 from trio_nsqd.integrations import patterns
 from trio_nsqd.integrations.web import Web, WebError, redact
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.options import Options
 
 _MOST_CACHED = 1024

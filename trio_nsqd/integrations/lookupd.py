@@ -12,7 +12,7 @@ import trio
 from trio_nsqd import values
 from trio_nsqd.broker.broker import Broker
 from trio_nsqd.integrations.web import Web, WebError
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.protocol.errors import shown
 from trio_nsqd.protocol.json import decode_like_go
 from trio_nsqd.wakeup import Wakeup

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 import trio
 
 from trio_nsqd import values
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.model.statistics import Latency, NodeStatistics
 from trio_nsqd.options import Options
 from trio_nsqd.protocol import names

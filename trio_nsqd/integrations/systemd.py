@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import trio
 
-from trio_nsqd.logs import printable
+from trio_nsqd.logger import printable
 from trio_nsqd.options import StartupError
 
 SOCKET_NAMES = ("tcp", "http", "https")

@@ -10,9 +10,9 @@ from trio_nsqd.clock import Clock
 from trio_nsqd.disk.disk import Disk
 from trio_nsqd.disk.health import Health
 from trio_nsqd.log.batch import Batch
-from trio_nsqd.log.gathering import Gathering
 from trio_nsqd.log.loaded import LoadedBatch, Parcel
 from trio_nsqd.log.log import Log
+from trio_nsqd.log.rendezvous import Rendezvous
 from trio_nsqd.log.sink import Sink
 from trio_nsqd.model.instant import Instant
 from trio_nsqd.model.keys import RECORD
@@ -115,7 +115,7 @@ class Committer:
         self._weight = self._charged = 0  # of what is staged, and how much of that the budget knows of
         self._task_has_work = False
         self._work, self._idle = Wakeup(), Wakeup()
-        self._gathering = Gathering()
+        self._rendezvous = Rendezvous()
 
     def stage(self, log: Log, committed: Committed, bodies: list[Bytes], size: int, delay: float) -> Commit:
         """Whoever is told by `on_staged` must call `end_turn` soon. Raises Refused."""
@@ -192,7 +192,7 @@ class Committer:
             await self._work.wait()
             self._task_has_work = True  # that ring may be an old one, from while the last commit ran
             while self._staged:
-                await self._gathering.wait(self._commit._watchers, self._work)
+                await self._rendezvous.wait(self._commit._watchers, self._work)
                 await self._commit_slowly()
             self._task_has_work = False
             self._idle.ring()
@@ -214,7 +214,7 @@ class Committer:
         else:
             if self._sink.syncs:
                 publishers = len(commit._watchers | self._commit._watchers)
-                self._gathering.expect(publishers, trio.current_time() - now.seconds)
+                self._rendezvous.expect(publishers, trio.current_time() - now.seconds)
             self._succeed(commit, now)
         self._budget.stage(-charged)
 

@@ -12,7 +12,7 @@ from trio_nsqd.log.inventory import Inventory
 from trio_nsqd.log.journal_file import JournalFile, Unreadable
 from trio_nsqd.log.loaded import LoadedBatch
 from trio_nsqd.log.records import HEADER_SIZE
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.model.lanes import lane_of
 from trio_nsqd.model.rows import NodeRow, SavedTopic, TopicRow
 from trio_nsqd.options import StartupError

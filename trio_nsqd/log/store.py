@@ -20,7 +20,7 @@ from trio_nsqd.log.log import Log
 from trio_nsqd.log.recovery import Recovered, recover
 from trio_nsqd.log.segment import Segment
 from trio_nsqd.log.segments import Files
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.model import rows, spans
 from trio_nsqd.model.lanes import Lanes
 from trio_nsqd.model.rows import Changes, NodeRow, SavedTopic, TopicRow

@@ -13,7 +13,7 @@ import attrs
 import trio
 
 from trio_nsqd import values
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.net.stream import PromptStream, SocketStream
 from trio_nsqd.options import StartupError
 

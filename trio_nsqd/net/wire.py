@@ -7,7 +7,7 @@ from functools import partial
 
 import trio
 
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.net.poller import Handler, Inlet, Wait
 from trio_nsqd.net.stack import Stack, compression_layer
 from trio_nsqd.net.stream import RECEIVE_SIZE, PromptStream

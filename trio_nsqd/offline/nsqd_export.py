@@ -25,7 +25,7 @@ NSQD_MAX_MESSAGE = 1 << 20
 
 class Export:
     """`tally` counts messages: "written", and of those "delayed", "dead" and "large"; "damaged"; and
-    the topics and channels with "settings".
+    the topics and channels with "settings" or "keys".
     """
 
     def __init__(self, store: Store, out: Path, progress: Callable[[int], None]) -> None:
@@ -49,6 +49,7 @@ class Export:
     async def _topic(self, stored: StoredTopic) -> nsqd_format.Topic:
         topic, logs = stored.saved, stored.logs
         name = topic.row.name
+        self.tally["keys"] += bool(topic.keys)
         await self._queue(name, logs, topic.row, [])
         for channel, saved in topic.channels.items():
             await self._queue(f"{name}:{channel}", logs, saved.row, saved.entries())

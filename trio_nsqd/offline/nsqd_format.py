@@ -9,7 +9,7 @@ from pathlib import Path
 import attrs
 import msgspec
 
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.options import StartupError
 from trio_nsqd.protocol.json import decode_like_go
 

@@ -18,7 +18,7 @@ from trio_nsqd.log.journal import FILE_SIZE
 from trio_nsqd.log.log import Log
 from trio_nsqd.log.spiller import spill
 from trio_nsqd.log.store import Store, StoredTopic
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.model import entries, spans
 from trio_nsqd.model.rows import PAGE_SIZE, Reserved, SavedChannel, SavedPage, SpansRow
 from trio_nsqd.offline import nsqd_format

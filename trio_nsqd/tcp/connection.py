@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from trio_nsqd.clock import let_input_in
-from trio_nsqd.logs import logger
+from trio_nsqd.logger import logger
 from trio_nsqd.net.listeners import Peer
 from trio_nsqd.net.stream import PromptStream
 from trio_nsqd.net.wire import Wire

@@ -14,7 +14,7 @@ _LONGEST = 0.005
 _MOST_SKIPPED = 256
 
 
-class Gathering:
+class Rendezvous:
     def __init__(self) -> None:
         self._expected = 0
         self._until = 0.0
