@@ -10,7 +10,7 @@ from functools import partial
 from typing import Self, Unpack
 
 from trio_nsqd.client.errors import Unavailable
-from trio_nsqd.client.publish import Body, Publish
+from trio_nsqd.client.publish import Body, Publish, several
 from trio_nsqd.client.sender import DEFAULT_TIMEOUT, Sender
 from trio_nsqd.client.settings import Addresses, ConnectionOptions, Settings, listed
 
@@ -23,7 +23,7 @@ class _Worker:
         self._lock = threading.RLock()  # the collector may call `stop` at any point
         self._thread = threading.Thread(target=self._run, name="trio-nsqd producer", daemon=True)
         self._loop: Future[asyncio.AbstractEventLoop] = Future()
-        self._stop = asyncio.Event()
+        self._calls: asyncio.Queue[Publish | None] = asyncio.Queue()  # None stops it
         self._stopped = False
 
     def _run(self) -> None:
@@ -38,7 +38,8 @@ class _Worker:
 
     async def _serve(self) -> None:
         async with self._sender.running():
-            await self._stop.wait()
+            while publish := await self._calls.get():
+                self._sender.submit(publish)
 
     def submit(self, publish: Publish) -> None:
         with self._lock:
@@ -46,12 +47,12 @@ class _Worker:
                 raise Unavailable("the producer is closed")
             if self._thread.ident is None:
                 self._thread.start()
-            self._loop.result().call_soon_threadsafe(self._sender.submit, publish)
+            self._loop.result().call_soon_threadsafe(self._calls.put_nowait, publish)
 
     def stop(self) -> None:
         with self._lock:
             if self._thread.is_alive() and not self._stopped:
-                self._loop.result().call_soon_threadsafe(self._stop.set)
+                self._loop.result().call_soon_threadsafe(self._calls.put_nowait, None)
             self._stopped = True
 
     def join(self) -> None:
@@ -85,13 +86,13 @@ class BlockingProducer:
 
     def publish(self, topic: str, body: Body, *, delay: float = 0) -> None:
         """Publish one message, to be delivered after `delay` seconds."""
-        self._publish(topic, (body,), delay)
+        self._publish(topic, [body], delay)
 
     def publish_many(self, topic: str, bodies: Iterable[Body]) -> None:
         """Publish all of `bodies` or none. Together they must fit the daemon's `--max-body-size`."""
-        self._publish(topic, bodies, 0)
+        self._publish(topic, several(bodies), 0)
 
-    def _publish(self, topic: str, bodies: Iterable[Body], delay: float) -> None:
+    def _publish(self, topic: str, bodies: list[Body], delay: float) -> None:
         settled = threading.Event()
         publish = Publish(topic, bodies, delay, settled.set)
         self._worker().submit(publish)

@@ -32,6 +32,7 @@ class Connection:
         self._transport, self._settings = link, settings
         self._reader = FrameReader()
         self._unsent: list[bytes] = []
+        self._source: Callable[[], bytes] | None = None
         self._to_send = Doorbell()
         self._last_word_said = False
         self._silent_beats = 0
@@ -102,6 +103,12 @@ class Connection:
             self._to_send.ring()
         self._unsent.append(command)
 
+    def send_later(self, source: Callable[[], bytes]) -> None:
+        """The writer calls `source` when it next gets its turn, for commands that follow those sent till then."""
+        if not self._source:
+            self._source = source
+            self._to_send.ring()
+
     def send_eof(self) -> None:
         """The daemon closes its side once it has run every command that came before this."""
         self._last_word_said = True
@@ -136,10 +143,14 @@ class Connection:
 
     async def _write(self) -> None:
         while self._unsent or not self._last_word_said:
+            if source := self._source:
+                self._source = None
+                if commands := source():
+                    self._unsent.append(commands)
             if self._unsent:
                 data, self._unsent = b"".join(self._unsent), []
                 await self._transport.send(data)
-            else:
+            elif not self._source:
                 await self._to_send.wait()
         await self._transport.send_eof()
 

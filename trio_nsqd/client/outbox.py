@@ -31,6 +31,10 @@ class Outbox:
     def unanswered(self) -> int:
         return len(self._unanswered)
 
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
     def _unsettled(self) -> Iterator[tuple[Publish, float]]:
         return (entry for entry in chain(self._unanswered, self._waiting.items()) if not entry[0].done)
 

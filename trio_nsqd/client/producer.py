@@ -7,9 +7,28 @@ from typing import Unpack
 import anyio
 import anyio.lowlevel
 
-from trio_nsqd.client.publish import Body, Publish
+from trio_nsqd.client.publish import Body, Publish, several
 from trio_nsqd.client.sender import DEFAULT_TIMEOUT, Sender
 from trio_nsqd.client.settings import Addresses, ConnectionOptions, Settings
+
+_LARGEST_GROUP = 128
+
+
+class _Group:
+    """Publishes that share a write tend to be answered together, so they share an event, which is slow to make."""
+
+    def __init__(self, write: int) -> None:
+        self.write, self.size = write, 0
+        self._event: anyio.Event | None = None
+
+    def event(self) -> anyio.Event:
+        self._event = self._event or anyio.Event()
+        return self._event
+
+    def wake(self) -> None:
+        if self._event:
+            self._event.set()
+            self._event = None
 
 
 class Producer:
@@ -21,24 +40,31 @@ class Producer:
 
     def __init__(self, sender: Sender) -> None:
         self._sender = sender
+        self._group = _Group(sender.writes)
 
     async def publish(self, topic: str, body: Body, *, delay: float = 0) -> None:
         """Publish one message, to be delivered after `delay` seconds."""
-        await self._publish(topic, (body,), delay)
+        await self._publish(topic, [body], delay)
 
     async def publish_many(self, topic: str, bodies: Iterable[Body]) -> None:
         """Publish all of `bodies` or none. Together they must fit the daemon's `--max-body-size`."""
-        await self._publish(topic, bodies, 0)
+        await self._publish(topic, several(bodies), 0)
 
-    async def _publish(self, topic: str, bodies: Iterable[Body], delay: float) -> None:
-        settled = anyio.Event()
-        publish = Publish(topic, bodies, delay, settled.set)
+    async def _publish(self, topic: str, bodies: list[Body], delay: float) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()
-        self._sender.submit(publish)
+        sender, group = self._sender, self._group
+        if group.write != sender.writes or group.size >= _LARGEST_GROUP:
+            group = self._group = _Group(sender.writes)
+        publish = Publish(topic, bodies, delay, group.wake)
+        group.size += 1
+        sender.submit(publish)
         try:
-            await settled.wait()
+            if publish.done:
+                await anyio.lowlevel.cancel_shielded_checkpoint()  # or a loop that retries it would never yield
+            while not publish.done:
+                await group.event().wait()
         except BaseException:
-            self._sender.withdraw(publish)
+            sender.withdraw(publish)
             raise
         publish.check()
 

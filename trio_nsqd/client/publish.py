@@ -1,6 +1,7 @@
 """One publish, from the call to its outcome."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from trio_nsqd.client.errors import Error, Invalid, OutcomeUnknown, Refused
 from trio_nsqd.client.settings import check_name, check_seconds
@@ -16,27 +17,37 @@ def _frozen(body: Body) -> bytes:
     return bytes(body)
 
 
+def several(bodies: Iterable[Body]) -> list[Body]:
+    if isinstance(bodies, str | Body):
+        raise TypeError(f"expected several bodies, not one {type(bodies).__name__}")
+    return list(bodies)
+
+
 class Publish:
     """It is checked when it is made, so that a mistake is raised to its caller and never reaches a connection."""
 
     __slots__ = ("_bodies", "_delay", "_doubts", "_notify", "_topic", "done", "error", "size")
 
-    def __init__(self, topic: str, bodies: Iterable[Body], delay: float, notify: Callable[[], object]) -> None:
-        """Only a lone body can have a delay. `notify` is called once there is an outcome."""
-        if isinstance(bodies, str | Body):
-            raise TypeError(f"expected several bodies, not one {type(bodies).__name__}")
-        given = list(bodies)
-        self._bodies: list[bytes] = given if {*map(type, given)} == {bytes} else [*map(_frozen, given)]  # type: ignore[assignment]
-        if not all(self._bodies):
+    def __init__(self, topic: str, bodies: list[Any], delay: float, notify: Callable[[], object]) -> None:
+        """It keeps `bodies`. Only a lone body can have a delay. `notify` is called once there is an outcome."""
+        size = 0
+        for body in bodies:
+            if type(body) is not bytes:
+                bodies = [*map(_frozen, bodies)]
+                size = sum(map(len, bodies))
+                break
+            size += len(body)
+        if not all(bodies):
             raise Invalid("a body cannot be empty")
+        self._bodies: list[bytes] = bodies
         self._topic = check_name("topic", topic)
-        self._delay = check_seconds("delay", delay)
+        self._delay = 0 if delay == 0 else check_seconds("delay", delay)
         self._notify = notify
         self._doubts = 0  # how often it was sent and may have been stored
-        self.size = requests.mpub_size(len(given), sum(map(len, self._bodies)))
+        self.size = requests.mpub_size(len(bodies), size)
         self.done = False
         self.error: Error | None = None
-        if not given:
+        if not bodies:
             self.settle(None)
 
     def check_size(self, features: Features) -> None:

@@ -30,6 +30,7 @@ class Sender:
         self._timeout = check_seconds("timeout", timeout, least=0.001)
         self._patience = timeout / 3  # with one daemon, so that a publish has time to try another
         self._settings = settings
+        self.writes = 0
         self._outbox = Outbox()
         self._connection: Connection | None = None
         self._stalled_checks = 0
@@ -80,8 +81,15 @@ class Sender:
         self._changed.ring()
 
     def _flush(self) -> None:
-        if self._connection and (commands := self._outbox.release(self._connection.features)):
-            self._connection.send(commands)
+        if self._connection:
+            self._connection.send_later(self._release)
+
+    def _release(self) -> bytes:
+        assert self._connection
+        self.writes += 1
+        commands = self._outbox.release(self._connection.features)
+        self._changed.ring()  # it may have refused some
+        return commands
 
     async def _run(self) -> None:
         async with anyio.create_task_group() as tasks:
@@ -157,13 +165,15 @@ class Sender:
     def _on_frames(self, replies: list[Reply], _: list[Delivery]) -> None:
         assert self._connection
         try:
-            for reply in replies:
+            if replies:
                 self._stalled_checks = 0
+            for reply in replies:
                 if isinstance(reply, Failure):
                     self._on_failure(self._connection, reply)
                 elif self._outbox.unanswered:
                     self._outbox.answer(None)
-            self._flush()
+            if self._outbox.waiting:
+                self._flush()
         finally:
             self._changed.ring()
 

@@ -70,6 +70,8 @@ class FrameReader:
         if self._lacking > 0:
             return replies, deliveries
         data = self.take_unread()
+        if (count := len(data) // len(frames.OK)) <= most and data.startswith(frames.OK) and data == frames.OK * count:
+            return [b"OK"] * count, deliveries  # which is nearly all that a producer ever reads
         read_head, head_size, message = frames.MESSAGE_HEAD.unpack_from, frames.HEAD_SIZE, frames.MESSAGE
         at, available = 0, len(data)
         for _ in range(most):
