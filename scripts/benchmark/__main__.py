@@ -11,7 +11,7 @@ from pathlib import Path
 
 import attrs
 
-from . import chart, failures, peers, scale, soak, tools
+from . import chart, failures, library, peers, scale, soak, tools
 from .compare import Comparison
 from .workloads import TABLES
 
@@ -23,6 +23,7 @@ WHAT is one of:
   scale, scale:NAME,NAME
   soak, soak:SECONDS
   tools, tools:LINES
+  clients            trio_nsqd.client beside pynsq
 """
 
 
@@ -92,6 +93,9 @@ def _plan(arguments, comparison):
             used |= {"size"}
         elif key == "soak":
             steps.append(partial(soak.report, float(detail or 600)))
+        elif what == "clients":
+            steps.append(partial(library.report, arguments.runs))
+            used |= {"runs"}
         elif key == "tools":
             steps.append(partial(tools.report, int(detail or tools.LINES), arguments.runs))
             used |= {"runs"}
