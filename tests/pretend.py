@@ -233,7 +233,7 @@ class Link:
                     self.drop()
 
     async def _keep_time(self):
-        interval = self.request["heartbeat_interval"] / 1000
+        interval = self.request["heartbeat_interval"] / 1000 or 30
         for second in itertools.count(1):
             await anyio.sleep(1)
             if second % interval == 0:

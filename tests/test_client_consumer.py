@@ -414,6 +414,22 @@ async def test_a_handler_that_is_not_async_is_raised_and_loses_nothing(world):
 
 
 @on_both
+async def test_what_is_no_failure_leaves_run_as_itself(world):
+    class Interrupt(BaseException):
+        pass
+
+    async def handle(message):
+        raise Interrupt
+
+    node = world.node()
+    node.put(b"x")
+    with pytest.raises(Interrupt):
+        async with consume(node) as consumer:
+            await consumer.run(handle, concurrency=3)
+    assert node.requeued == [(b"x", 0, "free")]
+
+
+@on_both
 async def test_bad_arguments_are_raised_on_opening(world):
     cases = [
         {"nsqd": []},

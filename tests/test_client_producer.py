@@ -166,6 +166,7 @@ async def test_mistakes_are_raised_without_reaching_the_daemon(world):
             (Invalid, producer.publish("t", b"")),
             (Invalid, producer.publish("t", bytes(11))),
             (Invalid, producer.publish("t", b"x", delay=-1)),
+            (Invalid, producer.publish("t", b"x", delay=1e308)),
             (Invalid, producer.publish("t", b"x", delay=float("nan"))),
             (Invalid, producer.publish_many("t", [b"x", bytes(11)])),
             (Invalid, producer.publish_many("t", [b"x"] * 6)),

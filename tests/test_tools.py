@@ -101,6 +101,12 @@ def test_tail_prints_each_once_to_a_slow_reader(spawn):
     assert (process.returncode, daemon.channel()["finish_count"], daemon.channel()["timeout_count"]) == (0, 1000, 0)
 
 
+def test_pub_and_tail_ask_for_nothing_that_a_daemon_may_forbid(spawn):
+    daemon = spawn("--max-heartbeat-interval=2s", "--min-output-buffer-timeout=100ms")
+    tool(daemon, "pub", "t", "x")
+    assert tool(daemon, "tail", "t", "-n1") == b"x\n"
+
+
 def test_on_a_terminal(daemon, tmp_path):
     (tmp_path / "lines").write_bytes(b"\x1b]0;title\x07 \xff\n")
     with open(tmp_path / "lines") as lines:

@@ -48,7 +48,8 @@ async def _lines(largest: int) -> AsyncGenerator[list[bytes], None]:
         text = rest + (data.removeprefix(codecs.BOM_UTF8) if first else data)
         if not (data or number) and b"\r" in text[:-1]:
             raise ToolError("the input's lines end in CR alone; convert them to LF or CRLF")
-        *lines, rest = (text if data else text + b"\n").replace(b"\r\n", b"\n").split(b"\n")
+        text = text if data else text + b"\n"
+        *lines, rest = (text.replace(b"\r\n", b"\n") if b"\r" in text else text).split(b"\n")  # `in` is far quicker
         if len(rest) > largest + 1:
             lines.append(rest)
         if lines and max(map(len, lines)) > largest:

@@ -108,7 +108,7 @@ async def tail(
     checked("topic", topic, valid_name)
     name = checked("--channel", channel, valid_name) if channel else f"tail-{secrets.token_hex(4)}#ephemeral"
     options = target.client_options()
-    options["identify"] = {"watch_only": not channel}
+    options["identify"] = {"watch_only": not channel, "output_buffer_timeout": 0}  # 0 suits any daemon
     with explaining_client_errors():
         async with open_consumer(topic, name, nsqd=target.checked_tcp_address(), **options) as consumer:
             printer = _Printer(consumer, count or math.inf)

@@ -9,7 +9,7 @@ import msgspec
 
 from trio_nsqd.client import transport
 from trio_nsqd.client.errors import Refused, Unavailable, error_from, logger
-from trio_nsqd.client.settings import Settings
+from trio_nsqd.client.settings import DEFAULT_HEARTBEAT, Settings
 from trio_nsqd.client.tasks import Doorbell
 from trio_nsqd.protocol import frames, requests
 from trio_nsqd.protocol.json import decode_like_go
@@ -71,7 +71,8 @@ class Connection:
             **wishes,
             **settings.identify,
             "feature_negotiation": True,
-            "heartbeat_interval": round(settings.heartbeat * 1000),
+            # Asked for by its number, even the default can be over the daemon's --max-heartbeat-interval.
+            "heartbeat_interval": 0 if settings.heartbeat == DEFAULT_HEARTBEAT else round(settings.heartbeat * 1000),
             "tls_v1": bool(settings.tls),
             "snappy": settings.compression == "snappy",
             "deflate": settings.compression == "deflate",

@@ -34,6 +34,10 @@ Handler = Callable[[Message], Awaitable[object]]
 _SLICE = 0.001  # how long handlers that never wait may keep the event loop to themselves
 
 
+class _NotAsync(TypeError):
+    """The handler would fail on every message, after doing its work, so this is raised and not retried."""
+
+
 class Consumer:
     """The messages of one channel, from all of its nodes. `open_consumer` makes one.
 
@@ -104,22 +108,20 @@ class Consumer:
         self._start(check_count("concurrency", concurrency, least=1))
         if self._max_in_flight and concurrency > self._max_in_flight:
             logger.warning("%s: max_in_flight is %d, which limits concurrency", self._name, self._max_in_flight)
-        mistakes: list[TypeError] = []
-        async with anyio.create_task_group() as workers:
-            for _ in range(concurrency):
-                workers.start_soon(self._work, handler, mistakes)
-        if mistakes:
-            raise mistakes[0]
+        try:
+            async with anyio.create_task_group() as workers:
+                for _ in range(concurrency):
+                    workers.start_soon(self._work, handler)
+        except BaseExceptionGroup as group:  # of KeyboardInterrupt or the like, which programs expect by itself
+            raise group.exceptions[0] from None
         self._check()
 
-    async def _work(self, handler: Handler, mistakes: list[TypeError]) -> None:
+    async def _work(self, handler: Handler) -> None:
         while await self._wait():
             message = self._inbox.take()
             try:
                 if not isawaitable(handling := handler(message)):
-                    mistakes.append(TypeError("the handler must be an async function"))
-                    self.stop()
-                    return
+                    raise _NotAsync("the handler must be an async function")
                 await handling
             except BaseException as error:
                 if not _is_failure(error):
@@ -136,7 +138,7 @@ def _is_failure(error: BaseException) -> bool:
     """Whether a handler failed, as against being interrupted."""
     if isinstance(error, asyncio.CancelledError):  # asyncio raises this too if what it awaited was cancelled
         return not ((task := asyncio.current_task()) and task.cancelling())
-    return isinstance(error, Exception)
+    return isinstance(error, Exception) and not isinstance(error, _NotAsync)
 
 
 @asynccontextmanager

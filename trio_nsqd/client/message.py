@@ -5,14 +5,15 @@ from typing import Protocol
 import msgspec
 
 from trio_nsqd.client.settings import check_seconds
+from trio_nsqd.protocol import requests
 
 
 class Source(Protocol):
     """The connection that delivered a message, which alone can answer it."""
 
     def holds(self, id: bytes, message: "Message") -> bool: ...
-    def finish(self, id: bytes, message: "Message") -> None: ...
-    def requeue(self, id: bytes, message: "Message", delay: float | None) -> None: ...
+    def answer(self, id: bytes, message: "Message", command: bytes) -> None: ...
+    def retry_delay(self, attempts: int) -> float: ...
 
 
 class Message(msgspec.Struct, eq=False, gc=False):  # a Struct is made in C, several times quicker than a class
@@ -45,7 +46,7 @@ class Message(msgspec.Struct, eq=False, gc=False):  # a Struct is made in C, sev
         """Tell the daemon that it has been handled."""
         if (source := self._source) is not None:
             self._source = None
-            source.finish(self._id, self)
+            source.answer(self._id, self, requests.fin(self._id))
 
     def requeue(self, delay: float | None = None) -> None:
         """Have it delivered again after `delay` seconds, or by default after the consumer's growing delay."""
@@ -53,7 +54,8 @@ class Message(msgspec.Struct, eq=False, gc=False):  # a Struct is made in C, sev
             check_seconds("delay", delay)
         if (source := self._source) is not None:
             self._source = None
-            source.requeue(self._id, self, delay)
+            delay = source.retry_delay(self.attempts) if delay is None else delay
+            source.answer(self._id, self, requests.req(self._id, delay))
 
     def __repr__(self) -> str:
         return f"<Message {self.id}, attempt {self.attempts}, {len(self.body)} bytes>"

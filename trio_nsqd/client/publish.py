@@ -10,6 +10,9 @@ from trio_nsqd.protocol.replies import Features
 
 Body = bytes | bytearray | memoryview
 
+_PLAIN = frozenset([bytes])
+_LARGEST = 2**31 - 1  # what a size field holds
+
 
 def _frozen(body: Body) -> bytes:
     if not isinstance(body, Body):
@@ -30,13 +33,8 @@ class Publish:
 
     def __init__(self, topic: str, bodies: list[Any], delay: float, notify: Callable[[], object]) -> None:
         """It keeps `bodies`. Only a lone body can have a delay. `notify` is called once there is an outcome."""
-        size = 0
-        for body in bodies:
-            if type(body) is not bytes:
-                bodies = [*map(_frozen, bodies)]
-                size = sum(map(len, bodies))
-                break
-            size += len(body)
+        if not _PLAIN.issuperset(map(type, bodies)):
+            bodies = [*map(_frozen, bodies)]
         if not all(bodies):
             raise Invalid("a body cannot be empty")
         self._bodies: list[bytes] = bodies
@@ -44,7 +42,7 @@ class Publish:
         self._delay = 0 if delay == 0 else check_seconds("delay", delay)
         self._notify = notify
         self._doubts = 0  # how often it was sent and may have been stored
-        self.size = requests.mpub_size(len(bodies), size)
+        self.size = requests.mpub_size(len(bodies), sum(map(len, bodies)))
         self.done = False
         self.error: Error | None = None
         if not bodies:
@@ -52,10 +50,10 @@ class Publish:
 
     def check_size(self, features: Features) -> None:
         """Raise Invalid if the daemon would close the connection over it."""
-        limit = features.max_msg_size
-        if limit and self.size > limit and (largest := max(map(len, self._bodies))) > limit:
+        limit = features.max_msg_size or _LARGEST
+        if self.size > limit and (largest := max(map(len, self._bodies))) > limit:
             raise Invalid(f"a body of {largest} bytes is over the daemon's --max-msg-size of {limit}")
-        if (limit := features.max_body_size) and self.size > limit and len(self._bodies) > 1:
+        if self.size > (limit := features.max_body_size or _LARGEST) and len(self._bodies) > 1:
             raise Invalid(f"a batch of {self.size} bytes is over the daemon's --max-body-size of {limit}")
 
     def take_command(self) -> bytes:

@@ -21,7 +21,7 @@ _NOTHING_STORED = (" failed DRAINING", " failed DISK_FULL", "E_AUTH_FAILED ")
 
 
 class Sender:
-    """It does the work of `Producer` and `BlockingProducer`. No method but `run` does I/O."""
+    """It does the work of `Producer` and `BlockingProducer`. Its I/O is all in the tasks that `running` starts."""
 
     def __init__(self, addresses: Addresses, timeout: float, settings: Settings) -> None:
         self._addresses = check_addresses(addresses)
@@ -30,7 +30,7 @@ class Sender:
         self._timeout = check_seconds("timeout", timeout, least=0.001)
         self._patience = timeout / 3  # with one daemon, so that a publish has time to try another
         self._settings = settings
-        self.writes = 0
+        self.writes = 0  # so far, on all connections
         self._outbox = Outbox()
         self._connection: Connection | None = None
         self._stalled_checks = 0

@@ -1,6 +1,5 @@
 """What producers and consumers are told, and the checks on it."""
 
-import math
 import ssl
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -14,6 +13,8 @@ from trio_nsqd.protocol import names, requests
 
 Addresses = str | Iterable[str]
 
+DEFAULT_HEARTBEAT = 30.0  # the daemons' own
+_LONGEST = 2**63 / 1e9  # what nsqd's durations hold
 _NEGOTIATED = {"feature_negotiation", "tls_v1", "snappy", "deflate", "heartbeat_interval", "keep_open_on_refusal"}
 
 
@@ -45,7 +46,7 @@ class Settings:
     tls: ssl.SSLContext | None = attrs.field(default=None, converter=_tls_context)
     auth_secret: bytes = attrs.field(default=None, converter=_secret_bytes, repr=False)
     compression: Literal["snappy", "deflate"] | None = None
-    heartbeat: float = 30.0
+    heartbeat: float = DEFAULT_HEARTBEAT
     identify: Mapping[str, object] = attrs.Factory(dict)
     fail_fast: bool = False
 
@@ -61,8 +62,8 @@ class Settings:
 def check_seconds(what: str, seconds: float, least: float = 0) -> float:
     if not isinstance(seconds, int | float):
         raise TypeError(f"{what} must be a number of seconds, not {type(seconds).__name__}")
-    if not least <= seconds < math.inf:
-        raise Invalid(f"{what} must be a finite number of seconds, at least {least:g}, not {seconds}")
+    if not least <= seconds < _LONGEST:
+        raise Invalid(f"{what} must be from {least:g} seconds to 292 years, not {seconds}")
     return seconds
 
 

@@ -41,13 +41,10 @@ class Subscription:
     def holds(self, id: bytes, message: Message) -> bool:
         return self._held.get(id) is message
 
-    def finish(self, id: bytes, message: Message) -> None:
-        self._answer(id, message, requests.fin(id))
+    def retry_delay(self, attempts: int) -> float:
+        return self._retry.delay(attempts)
 
-    def requeue(self, id: bytes, message: Message, delay: float | None) -> None:
-        self._answer(id, message, requests.req(id, self._retry.delay(message.attempts) if delay is None else delay))
-
-    def _answer(self, id: bytes, message: Message, command: bytes) -> None:
+    def answer(self, id: bytes, message: Message, command: bytes) -> None:
         if (latest := self._held.pop(id, None)) is None:
             return
         self._connection.send(command)
