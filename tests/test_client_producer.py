@@ -204,6 +204,17 @@ async def test_a_publish_that_closes_the_connection_harms_no_other(world, error,
 
 
 @on_both
+async def test_after_a_lost_connection_it_starts_with_one_publish_at_a_time(world):
+    node = world.node()
+    node.answers_publishes = False
+    async with open_producer(node.address) as producer:
+        await in_turn(world, producer, wire.numbered(7))
+        node.answers_publishes, node.writes = True, []
+        node.drop_connections()
+    assert [write.count(b"PUB t") for write in node.writes] == [0, 1, 2, 4]
+
+
+@on_both
 async def test_a_full_topic_keeps_the_connection_if_the_daemon_agrees(world):
     node = world.node(keep_open_on_refusal=True)
     node.refuse = {b"full": FULL}
