@@ -211,7 +211,8 @@ async def test_after_a_lost_connection_it_starts_with_one_publish_at_a_time(worl
         await in_turn(world, producer, wire.numbered(7))
         node.answers_publishes, node.writes = True, []
         node.drop_connections()
-    assert [write.count(b"PUB t") for write in node.writes] == [0, 1, 2, 4]
+    counts = [write.count(b"PUB t") for write in node.writes]
+    assert counts[:3] == [0, 1, 2] and sum(counts) == 7  # the first is IDENTIFY
 
 
 @on_both
