@@ -11,7 +11,7 @@ from pathlib import Path
 
 import attrs
 
-from . import chart, failures, library, peers, scale, soak, tools
+from . import chart, failures, library, peers, plumbing, scale, soak, tools
 from .compare import Comparison
 from .workloads import TABLES
 
@@ -24,6 +24,7 @@ WHAT is one of:
   soak, soak:SECONDS
   tools, tools:LINES
   clients            trio_nsqd.client beside pynsq
+  plumbing           the parts that we wrote ourselves, beside Trio's or a library's
 """
 
 
@@ -95,6 +96,9 @@ def _plan(arguments, comparison):
             steps.append(partial(soak.report, float(detail or 600)))
         elif what == "clients":
             steps.append(partial(library.report, arguments.runs))
+            used |= {"runs"}
+        elif what == "plumbing":
+            steps.append(partial(plumbing.report, arguments.runs))
             used |= {"runs"}
         elif key == "tools":
             steps.append(partial(tools.report, int(detail or tools.LINES), arguments.runs))

@@ -23,7 +23,7 @@ def _uncancellable(_: object) -> lowlevel.Abort:
 
 
 class Workers:
-    """`trio.to_thread.run_sync` costs as much as a fast sync, in limiter, context and thread naming."""
+    """Like `trio.to_thread.run_sync`, less its limiter, context and thread naming, which each sync would pay for."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

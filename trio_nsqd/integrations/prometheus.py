@@ -1,7 +1,7 @@
 """The snapshot in Prometheus's text format.
 
-It is written directly: prometheus-client needs several times as long for a few thousand topics, and our
-labels are topic and channel names, whose alphabet needs no escaping.
+It is written directly, which is quicker than prometheus-client. Our labels are topic and channel names, whose
+alphabet needs no escaping.
 """
 
 import json

@@ -10,7 +10,7 @@ _RECORD = 16 << 10
 
 
 class Tls(Layer):
-    """`trio.SSLStream` yields one 16 KiB record a read, which would cap every batch at that."""
+    """Unlike `trio.SSLStream`, it needs no `await`, so the poller can use it, and it yields many records at once."""
 
     def __init__(self, context: ssl.SSLContext, server_name: str | None) -> None:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
