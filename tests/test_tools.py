@@ -160,3 +160,17 @@ def test_with_tls_and_auth(spawn, certificates, auth_server):
     assert "--http-trusted-cidr" in run("peek", "t", *daemon.tool_flags)[2]
     assert auth_server.requests[0][2]["common_name"] == ["billing"] and auth_server.requests[0][2]["tls"] == ["true"]
     assert "s3cret" not in daemon.log
+
+
+def test_the_tools_trust_an_intermediate_authority_without_its_root(spawn, certificates):
+    certificates.authority = certificates.authority.create_child_ca()
+    certificates.authority.cert_pem.write_to_path(certificates.ca)
+    certificates.issue(certificates.server, "127.0.0.1")
+    daemon = spawn(*certificates.flags, "--tls-required")
+    tool(daemon, "pub", "t", "x", f"--tls-root-ca-file={certificates.ca}")
+    assert tool(daemon, "tail", "t", "-n1", f"--tls-root-ca-file={certificates.ca}") == b"x\n"
+
+
+def test_an_empty_value_is_not_taken_for_none(daemon):
+    assert run("tail", "t", "-n1", "--channel=", *daemon.tool_flags)[0] == 2
+    assert run("systemd", "--socket=")[0] == 2

@@ -1,4 +1,4 @@
-"""`trio-nsqd peek`, `dead` and `seek`: the HTTP routes of those names, from a shell."""
+"""`trio-nsqd peek`, `dead`, `discard` and `seek`: the HTTP routes of those names, from a shell."""
 
 import base64
 import json

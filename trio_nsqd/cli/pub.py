@@ -3,12 +3,11 @@
 import codecs
 import os
 import select
-import stat
 import sys
 from bisect import bisect_right
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
 from itertools import accumulate
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,6 +16,7 @@ import typer
 
 from trio_nsqd import values
 from trio_nsqd.cli.flags import UsageError
+from trio_nsqd.cli.progress import Progress, progress_bar, size_of_file
 from trio_nsqd.cli.target import Target, ToolError, checked, explaining_client_errors, tool, valid_name
 from trio_nsqd.protocol import keys
 from trio_nsqd.protocol.replies import Features
@@ -83,7 +83,7 @@ def _batches(bodies: list[bytes], limit: int) -> Iterator[list[bytes]]:
 class _Publisher:
     """Submits without waiting for each OK, and counts the OKs as they come, up to the first failure."""
 
-    def __init__(self, sender: "Sender", topic: str, delay: float, progress: Callable[[int, int], None]) -> None:
+    def __init__(self, sender: "Sender", topic: str, delay: float, progress: Progress) -> None:
         self.acknowledged = 0
         self._sender, self._topic, self._delay, self._progress = sender, topic, delay, progress
         self._pending: deque[tuple[Publish, int]] = deque()  # with the number of messages in each
@@ -154,26 +154,6 @@ async def _publish_once(sender: "Sender", topic: str, delay: float, key: str, bo
         print(f"published {len(bodies):,} to {topic}", file=sys.stderr)
 
 
-@contextmanager
-def _progress_bar(shown: bool) -> Iterator[Callable[[int, int], None]]:
-    if not shown:
-        yield lambda size, count: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-
-    source = os.fstat(0)
-    columns = (
-        BarColumn(),
-        TaskProgressColumn(),
-        TextColumn("{task.fields[count]:,} acknowledged"),
-        TimeElapsedColumn(),
-    )
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=source.st_size if stat.S_ISREG(source.st_mode) else None, count=0)
-        yield lambda size, count: bar.update(task, advance=size, count=count)
-
-
 @tool
 async def pub(
     target: Target,
@@ -206,7 +186,8 @@ async def pub(
             source = _given(messages, largest) if messages else _lines(largest or 1 << 20)
             if key is not None:
                 return await _publish_once(sender, topic, delay, key, await _gathered(source, features))
-            with _progress_bar(sys.stderr.isatty() and not messages and not os.isatty(0)) as progress:
+            shown = sys.stderr.isatty() and not messages and not os.isatty(0)
+            with progress_bar("acknowledged", size_of_file(0) if shown else None, shown=shown) as progress:
                 publisher = _Publisher(sender, topic, delay, progress)
                 try:
                     with explaining_client_errors():

@@ -106,7 +106,7 @@ async def tail(
     from trio_nsqd.client import open_consumer
 
     checked("topic", topic, valid_name)
-    name = checked("--channel", channel, valid_name) if channel else f"tail-{secrets.token_hex(4)}#ephemeral"
+    name = f"tail-{secrets.token_hex(4)}#ephemeral" if channel is None else checked("--channel", channel, valid_name)
     options = target.client_options()
     options["identify"] = {"watch_only": not channel, "output_buffer_timeout": 0}  # 0 suits any daemon
     with explaining_client_errors():

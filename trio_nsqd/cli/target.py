@@ -61,7 +61,8 @@ class Target:
                 context.load_cert_chain(self.tls_cert, self.tls_key)
         except OSError as error:
             raise ToolError(f"cannot load the TLS files: {error}") from None
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # to trust what NSQ's own tools do
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         return context
 
     def checked_tcp_address(self) -> str:

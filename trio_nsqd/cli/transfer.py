@@ -1,10 +1,8 @@
 """`trio-nsqd dump`, `load` and `move`."""
 
-import os
-import stat
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Annotated, Any, BinaryIO
 
@@ -15,29 +13,13 @@ import typer
 from trio_nsqd import values
 from trio_nsqd.cli.api import Api, Refusal, api_of
 from trio_nsqd.cli.flags import UsageError
+from trio_nsqd.cli.progress import Progress, progress_bar, size_of_file
 from trio_nsqd.cli.target import Target, ToolError, checked, tool
 from trio_nsqd.logger import printable
 from trio_nsqd.model.dump import BadLine, End, Header, Piece, Record, pieces
 
 _BLOCK = 1 << 20
 _POLL = 0.1
-
-Progress = Callable[[int, int], None]  # hears how much more of the total is done, and of how many messages in all
-
-
-@contextmanager
-def _progress(verb: str, total: int | None, *, shown: bool = True) -> Iterator[Progress]:
-    if not (shown and sys.stderr.isatty()):
-        yield lambda more, count: None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    counter = progress.TextColumn("{task.fields[count]:,} " + verb)
-    columns = progress.BarColumn(), progress.TaskProgressColumn(), counter, progress.TimeElapsedColumn()
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("", total=total, count=0)
-        yield lambda more, count: bar.update(task, advance=more, count=count)
 
 
 def _lost(damaged: int) -> ToolError:
@@ -56,7 +38,7 @@ async def dump(
     """Print a running node's topics, channels and unfinished messages as JSON Lines, and change nothing."""
     count, damaged, after = 0, 0, None
     api = api_of(target)
-    with _progress("dumped", None, shown=not sys.stdout.isatty()) as progress:
+    with progress_bar("dumped", None, shown=not sys.stdout.isatty()) as progress:
         while True:
             text, about = await api.page("GET", "/dump", topic=topic, channel=channel, state=state, after=after)
             sys.stdout.buffer.write(_escaped(text) if sys.stdout.isatty() else text)
@@ -134,7 +116,7 @@ def _check(file: BinaryIO, size: int) -> None:
     """Read it all, so that a mistake loads nothing."""
     start = file.tell()
     try:
-        with _progress("loaded; checking the file", size) as progress:
+        with progress_bar("loaded; checking the file", size) as progress:
             for piece in _read(file, lambda more: progress(more, 0)):
                 piece.decode()
     except BadLine as bad:
@@ -155,8 +137,7 @@ async def load(
     if path == "-" and sys.stdin.isatty():
         raise UsageError("give the FILE to load, or pipe it in")
     with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:  # noqa: ASYNC230 - no other task
-        status = os.fstat(file.fileno())
-        if size := status.st_size if stat.S_ISREG(status.st_mode) else None:
+        if size := size_of_file(file.fileno()):
             _check(file, size)
         api = api_of(target)
         await api.call("POST", "/load")
@@ -166,7 +147,7 @@ async def load(
 async def _load(loader: _Loader, file: BinaryIO, size: int | None) -> None:
     first = loader.line
     try:
-        with _progress("loaded", size) as progress:
+        with progress_bar("loaded", size) as progress:
             for piece in _read(file, lambda more: progress(more, loader.messages)):
                 if (wanted := piece.from_line(first)).text:
                     await loader.send(wanted)
@@ -250,7 +231,7 @@ async def move(
         await other.call("POST", "/load")
     except Refusal as refusal:
         raise ToolError(f"{to} takes no messages, so nothing was changed: {refusal}") from None
-    with _progress("moved", (await source.call("POST", "/move/begin"))["left"]) as progress:
+    with progress_bar("moved", (await source.call("POST", "/move/begin"))["left"]) as progress:
         mover, impatient_at = _Mover(source, loader, progress), trio.current_time() + patience
         try:
             await mover.one_pass(in_flight=not patience)  # even an empty node has topics and channels

@@ -210,7 +210,7 @@ def systemd(
     read = [*configs, *filter(None, (options.tls_cert, options.tls_key, options.tls_root_ca_file))]
     if relative := [path for path in (*read, *_written(options)) if not os.path.isabs(path)]:
         raise flags.UsageError(f"a unit needs an absolute path, not {relative[0]}")
-    if socket:
+    if socket is not None:
         name = checked("--socket", socket, values.choice(*SOCKET_NAMES))
         print(f"# /etc/systemd/system/trio-nsqd-{name}{at}.socket\n{_socket_unit(options, name, template)}", end="")
         if _address(options, name, template).startswith("/"):
