@@ -65,7 +65,7 @@ class Daemon:
         await self._node.drain_requested.wait()
         for turn in itertools.count():
             await trio.sleep(_DRAIN_POLL)  # also time for the reply to whoever asked
-            if not (left := self._node.broker.unfinished()):
+            if not (left := self._node.unfinished()):
                 return self._warn_of_dead_letters()
             report(left.total())
             if turn % _DRAIN_POLLS_PER_LINE == 0:
@@ -73,7 +73,7 @@ class Daemon:
                 logger.info("draining: waiting for %d messages: %s", left.total(), largest)
 
     def _warn_of_dead_letters(self) -> None:
-        for name, count in self._node.broker.dead_letters().most_common():
+        for name, count in self._node.dead_letters().most_common():
             logger.warning("drained, but %d dead letters of channel %s stay in the data folder", count, name)
 
 

@@ -44,6 +44,7 @@ class Node:
     def __init__(self, nursery: trio.Nursery, broker: Broker, web: Web, inlet: Inlet, ports: dict[str, int]) -> None:
         self.broker, self.inlet = broker, inlet
         self.clock, self.budget, self.fuse = broker.clock, broker.budget, broker.fuse
+        self.save, self.unfinished, self.dead_letters = broker.save, broker.unfinished, broker.dead_letters
         self._nursery, self._web = nursery, web
         self.options = options = broker.options
         self.ports = ports  # by listener; one on a unix socket has none
@@ -128,6 +129,11 @@ class Node:
             logger.info("draining: refusing publishes, and stopping once consumers have finished")
             self.broker.drain()
             self.drain_requested.set()
+
+    @property
+    def draining(self) -> bool:
+        """Whether it refuses publishes, for a drain or a move."""
+        return self.broker.draining
 
     @property
     def health(self) -> str:

@@ -162,8 +162,7 @@ class Broker:
     def publish_once(self, name: str, key: bytes, bodies: list[Bytes], size: int, delay: float) -> tuple[Commit, bool]:
         """The same under a key, and whether it is a repeat. That has the first's fate, which may be done already."""
         digest, topic = digest_of(key), self.topics.get(name)
-        if topic and (first := topic.keys.commit_of(digest)):
-            topic.keys.count_repeat()
+        if topic and (first := topic.note_repeat(digest)):
             return first, True
         self.check_accepting()
         return (topic or self.topic(name)).publish_new_key(digest, bodies, size, delay), False

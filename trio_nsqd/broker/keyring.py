@@ -69,8 +69,11 @@ class Keyring:
                 return commit
         return STORED if self._table.find(digest, self._clock.now) else None
 
-    def count_repeat(self) -> None:
-        self.repeat_count += 1
+    def note_repeat(self, digest: bytes) -> Commit | None:
+        """The same for a new publish, which is counted as a repeat if there is one."""
+        if first := self.commit_of(digest):
+            self.repeat_count += 1
+        return first
 
     def check_room(self, more: int) -> None:
         """Raises Refused, since to make room would forget a key early."""

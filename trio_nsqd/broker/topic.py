@@ -76,7 +76,7 @@ class Topic:
         self.kept_between = self._retention.kept_between
         self._kept_pages = {*saved.kept}
         self.keys = Keyring(services, saved, self.settings, self.changed, self._may_return)
-        self.cancelled_between = self.keys.cancelled.between
+        self.cancelled_between, self.note_repeat = self.keys.cancelled.between, self.keys.note_repeat
         self.cancelling = trio.Lock()  # so that of two cancels of one key, the second does not find it
         self._alarm = Alarm(services.scanner, self._on_alarm)
         self._watchers: dict[str, ChannelDriver] = {}

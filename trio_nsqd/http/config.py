@@ -39,7 +39,7 @@ def _value(node: Node, name: str) -> object:
 async def get_option(node: Node, request: Request) -> Response:
     key = request.path.removeprefix(PREFIX)
     if key == "drain":
-        return json_response(node.broker.draining)
+        return json_response(node.draining)
     if key not in _FIELDS:
         raise HttpError(400, "INVALID_OPTION")
     value = _value(node, _FIELDS[key])

@@ -5,6 +5,7 @@ import re
 import trio
 
 from trio_nsqd.broker import cancel as cancelling
+from trio_nsqd.broker.broker import Broker
 from trio_nsqd.http import guard, params
 from trio_nsqd.http.messages import HttpError, Request, Response, json_response
 from trio_nsqd.log.committer import Refused
@@ -20,21 +21,21 @@ _SLICE = 128 << 10  # of a body, split before other tasks get a turn
 
 
 async def pub(node: Node, request: Request) -> Response:
-    return _stage_body(node, request, await _permitted_topic(node, request))
+    return _stage_body(node.broker, request, await _permitted_topic(node, request))
 
 
 def pub_nowait(node: Node, request: Request) -> Response | None:
     """The same, or None if that takes a word with an auth server."""
-    topic = _topic(node, request)
+    topic = _topic(node.broker, request)
     if node.authority and not guard.has_grant(node.authority, request, topic):
         return None
-    return _stage_body(node, request, topic)
+    return _stage_body(node.broker, request, topic)
 
 
-def _stage_body(node: Node, request: Request, topic: str) -> Response:
+def _stage_body(broker: Broker, request: Request, topic: str) -> Response:
     if not request.body:
         raise HttpError(400, "MSG_EMPTY")
-    return _stage(node, request, topic, [request.body], len(request.body))
+    return _stage(broker, request, topic, [request.body], len(request.body))
 
 
 async def mpub(node: Node, request: Request) -> Response:
@@ -42,11 +43,16 @@ async def mpub(node: Node, request: Request) -> Response:
     split = _binary_bodies if params.switch(request, "binary", False) else _lines
     bodies, size = await split(request.body, Limits(options.max_msg_size, options.max_body_size, 0))
     if not bodies:
-        if "key" in request.query:
-            raise HttpError(400, "MSG_EMPTY")  # there is nothing to store the key with
-        await node.broker.topic(topic).stored()
-        return Response(b"OK")
-    return _stage(node, request, topic, bodies, size)
+        return await _create_only(node.broker, request, topic)
+    return _stage(node.broker, request, topic, bodies, size)
+
+
+async def _create_only(broker: Broker, request: Request, topic: str) -> Response:
+    """As in nsqd, a batch with no messages still makes its topic."""
+    if "key" in request.query:
+        raise HttpError(400, "MSG_EMPTY")  # there is nothing to store the key with
+    await broker.topic(topic).stored()
+    return Response(b"OK")
 
 
 async def cancel(node: Node, request: Request) -> Response:
@@ -95,31 +101,31 @@ async def _binary_bodies(data: bytes, limits: Limits) -> tuple[list[Bytes], int]
     return body.bodies, body.size
 
 
-def _topic(node: Node, request: Request) -> str:
-    if (name := request.query.get("topic", "")) not in node.broker.topics:  # one that exists is valid
+def _topic(broker: Broker, request: Request) -> str:
+    if (name := request.query.get("topic", "")) not in broker.topics:  # one that exists is valid
         params.topic_name(request)
     return name
 
 
 async def _permitted_topic(node: Node, request: Request) -> str:
-    name = _topic(node, request)
+    name = _topic(node.broker, request)
     if node.authority:
         await guard.check_grant(node.authority, request, name)
     return name
 
 
-def _stage(node: Node, request: Request, name: str, bodies: list[Bytes], size: int) -> Response:
+def _stage(broker: Broker, request: Request, name: str, bodies: list[Bytes], size: int) -> Response:
     delay = 0.0
     if (defer := request.query.get("defer")) is not None and (
-        not _MILLISECONDS.fullmatch(defer) or (delay := int(defer) / 1000) > node.options.longest_defer
+        not _MILLISECONDS.fullmatch(defer) or (delay := int(defer) / 1000) > broker.options.longest_defer
     ):
-        longest = round(node.options.longest_defer * 1000)
+        longest = round(broker.options.longest_defer * 1000)
         raise HttpError(400, "INVALID_DEFER", f"defer takes 0 to {longest} ms; --max-defer-timeout sets the limit")
     try:
         if "key" in request.query:
-            commit, repeat = node.broker.publish_once(name, _key(request), bodies, size, delay)
+            commit, repeat = broker.publish_once(name, _key(request), bodies, size, delay)
             return Response(b"OK", headers=_REPEAT if repeat else "", commit=None if commit.done else commit)
-        return Response(b"OK", commit=node.broker.publish(name, bodies, size, delay))
+        return Response(b"OK", commit=broker.publish(name, bodies, size, delay))
     except Refused as refusal:
-        node.broker.count_refusal(name, len(bodies))
+        broker.count_refusal(name, len(bodies))
         raise HttpError(503, refusal.code, str(refusal)) from None

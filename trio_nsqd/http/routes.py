@@ -7,6 +7,7 @@ from urllib.parse import quote, urlencode
 import attrs
 
 from trio_nsqd.broker.broker import Broker
+from trio_nsqd.broker.move import Move
 from trio_nsqd.http import admin, assets, config, guard, params, publish, status, transfer
 from trio_nsqd.http.guard import Access
 from trio_nsqd.http.messages import HttpError, Request, Response, json_response
@@ -35,6 +36,10 @@ class Route:
 def _on_broker(handler: Callable[[Broker, Request], _Reply]) -> Callable[[Node, Request], _Reply]:
     """For a handler that needs nothing of the node but its broker."""
     return lambda node, request: handler(node.broker, request)
+
+
+def _on_move(handler: Callable[[Move, Request], _Reply]) -> Callable[[Node, Request], _Reply]:
+    return lambda node, request: handler(node.move, request)
 
 
 OPEN, PUBLISH, CHANGE, BODIES = Access
@@ -79,9 +84,11 @@ ROUTES: dict[tuple[str, str], Route] = {
         BODIES, _on_broker(transfer.dump), (*CHANNEL, "state", "after"), reply_size=transfer.page_size
     ),
     ("POST", "/load"): Route(CHANGE, _on_broker(transfer.load), ("requeue",), takes_body=True, saves=False),
-    ("POST", "/move/begin"): Route(CHANGE, transfer.begin_move, ()),
-    ("POST", "/move/offer"): Route(BODIES, transfer.offer, ("in_flight", "after"), reply_size=transfer.page_size),
-    ("POST", "/move/release"): Route(CHANGE, transfer.release, ("receipt",)),
+    ("POST", "/move/begin"): Route(CHANGE, _on_move(transfer.begin_move), ()),
+    ("POST", "/move/offer"): Route(
+        BODIES, _on_move(transfer.offer), ("in_flight", "after"), reply_size=transfer.page_size
+    ),
+    ("POST", "/move/release"): Route(CHANGE, _on_move(transfer.release), ("receipt",)),
     ("GET", config.PREFIX): Route(OPEN, config.get_option),
     ("PUT", config.PREFIX): Route(CHANGE, config.put_option, (), takes_body=True, saves=False),
     **{("GET", path): Route(OPEN, assets.serve) for path in assets.FILES},
@@ -149,7 +156,7 @@ async def respond(node: Node, request: Request) -> Response:
             about = "".join(f" {name}={value[:80]}" for name, value in request.query.pairs)
             logger.info("client %s: %s %s%s", request.peer, request.method, request.path, about)
             if route.saves:
-                await node.broker.save()
+                await node.save()
     except HttpError as error:
         return error.response
     except OSError as error:

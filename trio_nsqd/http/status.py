@@ -25,12 +25,12 @@ async def ping(node: Node, _: Request) -> Response:
 
 async def ready(node: Node, _: Request) -> Response:
     """For a load balancer: it fails while every publish would."""
-    health = "NOK - draining" if node.broker.draining else node.health
+    health = "NOK - draining" if node.draining else node.health
     return Response(health.encode(), status=200 if health == "OK" else 503)
 
 
 async def info(node: Node, _: Request) -> Response:
-    options, draining = node.options, node.broker.draining
+    options, draining = node.options, node.draining
     fields = {
         "version": NSQ_VERSION,
         "broadcast_address": node.broadcast_address,
@@ -50,8 +50,8 @@ async def info(node: Node, _: Request) -> Response:
         "draining": draining,
     }
     if draining:
-        dead = node.broker.dead_letters()
-        fields |= {"unfinished_count": node.broker.unfinished().total(), "dead_count": dead.total(), "dead": dead}
+        dead = node.dead_letters()
+        fields |= {"unfinished_count": node.unfinished().total(), "dead_count": dead.total(), "dead": dead}
     return json_response(fields)
 
 

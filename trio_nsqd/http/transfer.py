@@ -8,6 +8,7 @@ from trio_nsqd import values
 from trio_nsqd.broker.broker import Broker
 from trio_nsqd.broker.dump import PAGE_SIZE, Cursor, Dump, Page
 from trio_nsqd.broker.load import Load, Stopped
+from trio_nsqd.broker.move import Move
 from trio_nsqd.http import params
 from trio_nsqd.http.messages import HttpError, Request, Response, json_response
 from trio_nsqd.http.status import NO_STORE
@@ -72,18 +73,18 @@ def _stopped(job: Load, code: str, reason: str, line: int) -> Response:
     return json_response(fields, _STATUSES.get(code, 503))
 
 
-async def begin_move(node: Node, request: Request) -> Response:
-    return json_response({"left": node.move.begin()})
+async def begin_move(move: Move, request: Request) -> Response:
+    return json_response({"left": move.begin()})
 
 
-async def offer(node: Node, request: Request) -> Response:
+async def offer(move: Move, request: Request) -> Response:
     in_flight = params.optional(request, "in_flight", values.boolean)
     states = [state for state in UNFINISHED if in_flight or state != "in_flight"]
-    page, receipt = await node.move.offer(states, params.optional(request, "after", _cursor))
+    page, receipt = await move.offer(states, params.optional(request, "after", _cursor))
     return _page_response(page, receipt=receipt)
 
 
-async def release(node: Node, request: Request) -> Response:
-    if (count := await node.move.release(params.required(request, "receipt"))) is None:
+async def release(move: Move, request: Request) -> Response:
+    if (count := await move.release(params.required(request, "receipt"))) is None:
         raise HttpError(404, "RECEIPT_NOT_FOUND", "this node has restarted, or another move is running")
     return json_response({"count": count})

@@ -63,7 +63,7 @@ class PrivateDaemon:
         )
 
     def reload(self, options: Options) -> None:
-        """Take new certificates, log level and lookupd addresses. On StartupError, nothing has changed."""
+        """Take new certificates, log level, lookupd addresses and topics. On StartupError, nothing has changed."""
         self._thread.call(partial(self._thread.daemon.reload, options))
 
     def drain(self) -> None:
