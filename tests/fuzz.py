@@ -86,7 +86,7 @@ def write_segment(batches, first=0):
     disk.put(segment.name, [header("t")])
     for bodies in batches:
         at, id = segment.end, 1 + segment.end - first
-        data, sizes = frames.messages(bodies, id, 5)
+        data = frames.messages(bodies, sizes := [*map(len, bodies)], id, 5)
         run = Run(at, id, size, sizes, [7] * len(bodies) if first >= LANE_LENGTH else (), data)
         chunks, stops = segment.encode([run])
         disk.write(segment.name, segment.size, chunks)

@@ -49,7 +49,8 @@ class Source:
     def append(self, count, delay, now):
         lane, first_id = int(delay > 0), len(self.ids) + 1
         positions = range(self.ends[lane], self.ends[lane] + count)
-        data, sizes = frames.messages([*map(body_at, positions)], first_id, now.wall_ns)
+        bodies = [*map(body_at, positions)]
+        data = frames.messages(bodies, sizes := [*map(len, bodies)], first_id, now.wall_ns)
         dues = [now.wall_ms + int(delay * 1000)] * count * lane
         run = Run(positions.start, first_id, SIZE * (positions.start - self.firsts[lane]), sizes, dues, data)
         self.runs |= dict.fromkeys(positions, run)

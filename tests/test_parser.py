@@ -68,8 +68,7 @@ def test_unread_bytes_are_handed_back():
 
 @given(st.lists(st.binary(min_size=1, max_size=9), min_size=1, max_size=30), st.integers(4080, 4100))
 def test_frames_across_a_page_of_ids(bodies, first):
-    data, sizes = frames.messages(bodies, first, 123)
-    assert sizes == list(map(len, bodies))
+    data = frames.messages(bodies, [*map(len, bodies)], first, 123)
     assert wire.take_frames(bytearray(data)) == [
         wire.Message(123, 1, b"%016x" % id, body) for id, body in enumerate(bodies, first)
     ]

@@ -54,6 +54,9 @@ class Turns:
     def __init__(self):
         self.ended = []  # whether the poller was saturated, for each
 
+    def judge_load_by(self, is_busy):
+        pass
+
     def end(self, saturated):
         self.ended.append(saturated)
         return saturated

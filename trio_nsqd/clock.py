@@ -14,11 +14,11 @@ class Clock:
     """`now` is the last reading, which is taken once a turn."""
 
     def __init__(self, wall_ns: Callable[[], int]) -> None:
-        self._wall_ns, self._seconds = wall_ns, trio.lowlevel.current_clock().current_time
+        self._wall_ns, self.seconds = wall_ns, trio.lowlevel.current_clock().current_time
         self.now = self.read()
 
     def read(self) -> Instant:
-        self.now = now = Instant(self._seconds(), self._wall_ns())
+        self.now = now = Instant(self.seconds(), self._wall_ns())
         return now
 
 

@@ -80,7 +80,8 @@ class Broker:
             self._add(stored).count_torn(self._store.torn[stored.saved.number])
         known = self._services.dropped["torn"]
         self._services.count_drop("", "torn", self._store.torn.total() - known, None)
-        tasks = [self.turn.run, self._scanner.supervise, self._checkpoints.run, self._spiller.run, self.budget.watch]
+        tasks = [self.turn.run, self.turn.limit_gathering, self._scanner.supervise]
+        tasks += self._checkpoints.run, self._spiller.run, self.budget.watch
         for committer in (self._durable, self._ephemeral):
             self.turn.commit_with(committer.end_turn)
             tasks.append(committer.run)

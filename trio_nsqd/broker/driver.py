@@ -111,11 +111,10 @@ class ChannelDriver:
             self._dirty = True
             self._topic.channel_changed(self)
 
-    def advance(self, now: Instant) -> bool:
-        """The turn's call. True if it did much."""
+    def advance(self, now: Instant) -> None:
+        """The turn's call."""
         channel = self._channel
-        leases = channel.advance(now)
-        for lease in leases:
+        for lease in channel.advance(now):
             self._subscribers[lease.consumer].mailbox.put(lease)
         if self._bounded:
             self._trim(now)
@@ -125,7 +124,6 @@ class ChannelDriver:
             self._alarm.set(channel.next_deadline)
         if self._reading:
             self._reading = not self._reader.rest(done=False)
-        return len(leases) != 1 or len(leases[0].ids) > 1 or leases[0].attempts > 1
 
     def _trim(self, now: Instant) -> None:
         if not self.durable and self._channel.depth > self._options.mem_queue_size:

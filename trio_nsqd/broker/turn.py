@@ -7,6 +7,8 @@ changed is advanced once.
 from collections.abc import Callable
 from typing import Protocol
 
+import trio
+
 from trio_nsqd.broker.fuse import Fuse
 from trio_nsqd.clock import Clock
 from trio_nsqd.model.instant import Instant
@@ -18,8 +20,7 @@ _LONGEST_TURN = 0.005  # of reading, and again of advancing, before other tasks 
 
 
 class Advanced(Protocol):
-    def advance(self, now: Instant) -> bool:
-        """True if that may have taken a while."""
+    def advance(self, now: Instant) -> None: ...
 
     def would_gain_by_waiting(self) -> bool: ...
 
@@ -28,13 +29,17 @@ class Turn:
     """The poller brackets its reads with `begin` and `end`. For work that arises elsewhere, `run` does."""
 
     def __init__(self, clock: Clock, fuse: Fuse) -> None:
-        self._clock, self._fuse = clock, fuse
+        self._clock, self._seconds, self._fuse = clock, clock.seconds, fuse
         self._commits: list[Callable[[], bool]] = []
         self._due: dict[Advanced, None] = {}
         self._gathering: dict[Advanced, None] = {}
         self._began = self._gathered_by = self._shared_at = 0.0
         self._open = self._saturated = False
-        self._wanted = Wakeup()
+        self._is_busy: Callable[[], bool] = lambda: False
+        self._wanted, self._waiting_for_sync = Wakeup(), Wakeup()
+
+    def judge_load_by(self, is_busy: Callable[[], bool]) -> None:
+        self._is_busy = is_busy
 
     def commit_with(self, commit: Callable[[], bool]) -> None:
         """`commit` says whether it has left work to a task."""
@@ -71,7 +76,7 @@ class Turn:
                 for commit in self._commits:
                     shares |= commit()
                 if self._due or self._gathering:
-                    self._advance()
+                    self._advance(committing=shares)
                     shares = True
         except Exception as error:
             self._fuse.blow(error)
@@ -82,27 +87,42 @@ class Turn:
             return True
         return False
 
-    def _advance(self) -> None:
+    def _advance(self, *, committing: bool) -> None:
         now, gathering = self._clock.read(), self._gathering
         due, self._due = self._due, {}
         if not gathering:
             self._gathered_by = now.seconds + LONGEST_GATHERING
-        if not (may_wait := self._saturated and now.seconds < self._gathered_by):
+        # Input pauses while publishers wait for a sync, and that does not make a busy node idle.
+        busy = self._saturated or (committing and self._is_busy())
+        if not (may_wait := busy and now.seconds < self._gathered_by):
             due |= gathering
             gathering.clear()
-        channels = iter(due)
+        channels, stop_at = iter(due), now.seconds + _LONGEST_TURN
         for channel in channels:
             if may_wait and channel.would_gain_by_waiting():
                 gathering[channel] = None
                 continue
             gathering.pop(channel, None)
-            if channel.advance(now) and self._clock.read().seconds > now.seconds + _LONGEST_TURN:
+            channel.advance(now)
+            if self._seconds() > stop_at:
                 self._due = dict.fromkeys(channels) | self._due
         if self._due:
             self._wanted.ring()
+        elif gathering and not self._saturated:
+            self._waiting_for_sync.ring()
+
+    async def limit_gathering(self) -> None:
+        """However long a sync takes."""
+        while True:
+            await self._waiting_for_sync.wait()
+            await trio.sleep_until(self._gathered_by)
+            if self._gathering:
+                self.want()
 
     async def run(self) -> None:
         while True:
             await self._wanted.wait()
+            if self._is_busy():  # a commit may have just ended, so let the poller see if its publishers are back
+                await trio.lowlevel.checkpoint()
             self.begin()
             self.end(self._saturated)

@@ -63,16 +63,18 @@ class Log:
     def prepare(self, bodies: list[Bytes], size: int, dues: list[int], timestamp: int) -> Iterable[Batch]:
         """Those messages as the batches that would come next. Raises OSError."""
         first_id = self.take_ids(count := len(bodies))
-        if count == 1 or size + HEAD_SIZE * count <= 2 * self._block_size:
-            data, sizes = frames.messages(bodies, first_id, timestamp)
-            return (Batch(self.topic, self.name, self.end, first_id, self.bytes, timestamp, sizes, dues, data),)
-        return self._split(bodies, size, dues, first_id, timestamp)
+        if count == 1:
+            sizes, data = [len(bodies[0])], frames.message(bodies[0], first_id, timestamp)
+        elif size + HEAD_SIZE * count <= 2 * self._block_size:
+            data = frames.messages(bodies, sizes := [*map(len, bodies)], first_id, timestamp)
+        else:
+            return self._split(bodies, size, dues, first_id, timestamp)
+        return (Batch(self.topic, self.name, self.end, first_id, self.bytes, timestamp, sizes, dues, data),)
 
     def _split(self, bodies: list[Bytes], size: int, dues: list[int], first_id: int, stamp: int) -> Iterator[Batch]:
         at, before = 0, self.bytes
-        for part in _blocks(bodies, size, self._block_size):
-            data, sizes = frames.messages(part, first_id + at, stamp)
-            due = dues[at : at + len(part)]
+        for part, sizes in _blocks(bodies, size, self._block_size):
+            data, due = frames.messages(part, sizes, first_id + at, stamp), dues[at : at + len(part)]
             yield Batch(self.topic, self.name, self.end + at, first_id + at, before, stamp, sizes, due, data)
             at, before = at + len(part), before + len(data) - HEAD_SIZE * len(part)
 
@@ -80,9 +82,9 @@ class Log:
         """The same for loaded messages, which follow a batch that is prepared and not yet appended, if there is one."""
         first, before = (after.end, after.bytes_before + sum(after.sizes)) if after else (self.end, self.bytes)
         first_id, at = self.take_ids(len(parcel.bodies)), 0
-        for bodies in _blocks(parcel.bodies, sum(map(len, parcel.bodies)), self._block_size):
+        for bodies, sizes in _blocks(parcel.bodies, sum(map(len, parcel.bodies)), self._block_size):
             part, ids = slice(at, at + len(bodies)), range(first_id + at, first_id + at + len(bodies))
-            stamps, sizes = parcel.timestamps[part], [*map(len, bodies)]
+            stamps = parcel.timestamps[part]
             data, rising = b"".join(map(frames.message, bodies, ids, stamps)), sorted(stamps)
             common = self.topic, self.name, first + at, ids.start, before, rising[0], sizes, parcel.dues[part], data
             keys = key_records(parcel.keys[part], first + at, sizes)
@@ -183,11 +185,11 @@ class Log:
         await self._segments.erase()
 
 
-def _blocks(bodies: list[Bytes], size: int, block_size: int) -> Iterator[list[Bytes]]:
-    """Split by count, as if all were of one size, and again where that was far off. No work is done for each body."""
+def _blocks(bodies: list[Bytes], size: int, block_size: int) -> Iterator[tuple[list[Bytes], list[int]]]:
+    """Each block's bodies and their sizes. Split by count, as if all were alike, and again where that was far off."""
     step = max(len(bodies) * block_size // (size + HEAD_SIZE * len(bodies)), 1)
     for at in range(0, len(bodies), step):
         part = bodies[at : at + step]
-        part_size = sum(map(len, part))
+        part_size = sum(sizes := [*map(len, part)])
         too_large = len(part) > 1 and part_size + HEAD_SIZE * len(part) > 2 * block_size
-        yield from _blocks(part, part_size, block_size) if too_large else [part]
+        yield from _blocks(part, part_size, block_size) if too_large else [(part, sizes)]

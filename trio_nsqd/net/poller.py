@@ -2,7 +2,7 @@
 
 import select
 from collections.abc import Awaitable, Callable
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Protocol
 
 import attrs
@@ -15,6 +15,7 @@ from trio_nsqd.net.stream import PromptStream
 
 _STREAMS_AT_ONCE = 256
 _PROMPT, _MOST_SKIPPED = 100e-6, 255
+_BUSY, _LOAD_WINDOW = 0.5, 0.02  # a share of a core, and the seconds over which it is measured
 _LONG_READ = 2 << 10  # its commands may take long enough to be worth a look at the clock
 
 Wait = Callable[[], Awaitable[None]]
@@ -23,6 +24,8 @@ Handler = Callable[[bytes], Wait | None]  # takes what arrived, and says if it m
 
 class Turns(Protocol):
     """Whoever acts on what handlers have done, once for many reads."""
+
+    def judge_load_by(self, is_busy: Callable[[], bool]) -> None: ...
 
     def begin(self) -> None: ...
 
@@ -71,6 +74,9 @@ class Selector(Protocol):
     async def wait(self) -> None:
         """Until `poll` may find something."""
 
+    def is_busy(self) -> bool:
+        """Whether the event loop has lately worked for longer than it slept."""
+
 
 class Epoll:
     """To sleep and be woken takes longer than a prompt client does to answer, so such a client is polled for a moment.
@@ -80,6 +86,7 @@ class Epoll:
 
     def __init__(self) -> None:
         self._skip = self._penalty = 0
+        self._busy, self._measured_at, self._worked = False, perf_counter(), thread_time()
         self._epoll = select.epoll()
         self.poll, self.close = self._epoll.poll, self._epoll.close
 
@@ -103,6 +110,12 @@ class Epoll:
     async def wait(self) -> None:
         await trio.lowlevel.wait_readable(self._epoll)
 
+    def is_busy(self) -> bool:
+        if (passed := (now := perf_counter()) - self._measured_at) > _LOAD_WINDOW:
+            before, self._worked, self._measured_at = self._worked, thread_time(), now
+            self._busy = self._worked - before > _BUSY * passed
+        return self._busy
+
 
 @attrs.frozen
 class _Loan:
@@ -120,6 +133,7 @@ class Poller(Inlet):
     def __init__(self, turns: Turns, budget: Budget, selector: Selector) -> None:
         super().__init__(turns, budget)
         self._selector = selector
+        turns.judge_load_by(selector.is_busy)
         self._loans: dict[int, _Loan] = {}
         self._armed: set[int] = set()
         self._woke_a_reader = False

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from itertools import pairwise
 
 Bytes = bytes | memoryview
 WORTH_A_VIEW = 4096  # from this size on, a view of some bytes is cheaper than a copy
@@ -51,33 +52,20 @@ class _SizeFields(dict[int, bytes]):
 _size_field = _SizeFields().__getitem__
 
 
-def messages(bodies: Sequence[Bytes], first_id: int, timestamp: int) -> tuple[bytes, list[int]]:
-    """The frames for a first delivery of `bodies`, with consecutive IDs, and each body's size.
+def messages(bodies: Sequence[Bytes], sizes: Sequence[int], first_id: int, timestamp: int) -> bytes:
+    """The frames for a first delivery of `bodies`, which have those sizes, with consecutive IDs.
 
     No bytecode runs per message: each is four ready-made pieces, laid out by slice and joined.
     """
-    if len(bodies) == 1:
-        return message(bodies[0], first_id, timestamp), [len(bodies[0])]
     page, start = divmod(first_id, _ID_PAGE)
     if start + len(bodies) > _ID_PAGE:
-        return _page_by_page(bodies, first_id, timestamp)
-    sizes = [*map(len, bodies)]
+        cuts = pairwise([0, *range(_ID_PAGE - start, len(bodies), _ID_PAGE), len(bodies)])
+        return b"".join([messages(bodies[a:b], sizes[a:b], first_id + a, timestamp) for a, b in cuts])
     pieces: list[Bytes] = [_SHARED_HEAD.pack(MESSAGE, timestamp, 1, b"%013x" % page)] * (4 * len(sizes))
     pieces[0::4] = map(_size_field, sizes)
     pieces[2::4] = _ID_ENDINGS[start : start + len(sizes)]
     pieces[3::4] = bodies
-    return b"".join(pieces), sizes
-
-
-def _page_by_page(bodies: Sequence[Bytes], first_id: int, timestamp: int) -> tuple[bytes, list[int]]:
-    pages: list[bytes] = []
-    sizes: list[int] = []
-    while (done := len(sizes)) < len(bodies):
-        room = _ID_PAGE - (first_id + done) % _ID_PAGE
-        data, more = messages(bodies[done : done + room], first_id + done, timestamp)
-        pages.append(data)
-        sizes += more
-    return b"".join(pages), sizes
+    return b"".join(pieces)
 
 
 def message(body: Bytes, id: int, timestamp: int) -> bytes:

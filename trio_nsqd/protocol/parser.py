@@ -15,10 +15,11 @@ from trio_nsqd.protocol.frames import MAGIC, WORTH_A_VIEW, Bytes
 MAX_LINE = 16 << 10
 MAX_HANDSHAKE = 64 << 10  # of IDENTIFY or AUTH: megabytes of JSON would stall the event loop, before any auth
 
-_FIN_RUN = re.compile(rb"(?:FIN [0-9a-f]{16}\n)++")
-_FINS, _ALL_FINS = _FIN_RUN.match, _FIN_RUN.fullmatch
-_FIN_SIZE = 21
-_P = ord("P")
+_FINS = re.compile(rb"(?:FIN [0-9a-f]{16}\n)++").match
+# With its digits made zeros, every FIN looks alike. To compare that is three times as quick as the pattern.
+_ZEROED, _ZEROED_FIN = bytes.maketrans(b"123456789abcdef", b"0" * 15), b"FIN %016x\n" % 0
+_FIN_SIZE = len(_ZEROED_FIN)
+_P, _F = b"PF"
 _LONGEST_RECALLED = 100
 _TOUCHES = re.compile(rb"(?:TOUCH [0-9a-f]{16}\n)++").match
 _REQS = re.compile(rb"REQ [0-9a-f]{16}( [0-9]{1,18}\n)(?:REQ [0-9a-f]{16}\1)*+").match
@@ -120,7 +121,7 @@ class Parser:
             whole = start > 4 and 0 < size <= self._largest and read_size(data, start - 4)[0] == size
             if whole and (line := _recall_publish_line(data[: start - 4])):
                 return Publish("PUB", line[1], 0.0, [data[start:]], size, 1)
-        elif _ALL_FINS(data):
+        elif data[0] == _F and data.translate(_ZEROED) == _ZEROED_FIN * (len(data) // _FIN_SIZE):
             return Answer("FIN", (int(data[4:], 16),) if len(data) == _FIN_SIZE else _ids(data))
         return None
 
