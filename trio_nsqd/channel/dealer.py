@@ -15,7 +15,7 @@ from trio_nsqd.protocol.frames import HEAD_SIZE, MAX_ATTEMPTS, Bytes
 
 _MOST_RUNS = 32  # read for one turn of held messages
 _EFFORT = 256  # for one deal: each turn costs one, as does each run read and each 16 KiB
-_FULL_COUNT, _FULL_BYTES = 256, 64 << 10  # a share this large gains nothing by gathering more
+_FULL_COUNT, _FULL_BYTES = 1024, 192 << 10  # a share this large gains nothing by gathering more
 
 
 class Dealer:

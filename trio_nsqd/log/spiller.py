@@ -20,6 +20,7 @@ _SETTLING = 1.0  # a closed file waits this long, or until the next one closes, 
 _IDLE, _OLD = 2.0, 60.0  # an open file is closed after this long without a write, or in all
 _RETRY = 0.25
 _WRITERS = 4
+_MANY_LOGS = 256  # a round syncs a file for each, so with this many it pays to spill two parts at once
 
 
 class Keeper(Protocol):
@@ -133,6 +134,7 @@ class Spiller:
     async def _take_round(self, ended: trio.Event) -> None:
         closed = self._journal.closed
         settling = len(closed) > 1 and self.has_room() and trio.current_time() < closed[-1].closed_at + _SETTLING
+        settling = settling and len(closed[-1].cuts) < _MANY_LOGS
         async with self._round:
             await self._retire(closed[: len(closed) - settling])
             await self._release(keep_spares=trio.current_time() < self._journal.written_at + _IDLE)

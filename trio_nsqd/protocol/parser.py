@@ -120,7 +120,8 @@ class Parser:
             size = len(data) - start
             whole = start > 4 and 0 < size <= self._largest and read_size(data, start - 4)[0] == size
             if whole and (line := _recall_publish_line(data[: start - 4])):
-                return Publish("PUB", line[1], 0.0, [data[start:]], size, 1)
+                body = data[start:] if size < WORTH_A_VIEW else memoryview(data)[start:]
+                return Publish("PUB", line[1], 0.0, [body], size, 1)
         elif data[0] == _F and data.translate(_ZEROED) == _ZEROED_FIN * (len(data) // _FIN_SIZE):
             return Answer("FIN", (int(data[4:], 16),) if len(data) == _FIN_SIZE else _ids(data))
         return None
