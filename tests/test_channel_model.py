@@ -397,7 +397,7 @@ class ChannelMachine(RuleBasedStateMachine):
             positions = {*map(lease.position_of, lease.unanswered())}
             for position in positions if positions.intersection(chosen) else ():
                 self.give_back(position, "remove", excused=True)
-        count = self.channel.remove(dict.fromkeys(chosen, SIZE), "discarded", self.now)
+        count = self.channel.remove(dict.fromkeys(sorted(chosen), SIZE), "discarded", self.now)
         assert count == self.drops.total() == len(self.messages.keys() & chosen)
         self.account_for_drops(discarded=lambda position, _: position in chosen)
 

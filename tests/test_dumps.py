@@ -265,7 +265,8 @@ def test_edited_text_is_read_in_any_pieces(size):
     with pytest.raises(BadLine) as caught:
         for piece in pieces(text[at : at + size] for at in range(0, len(text), size)):
             found += piece.decode()
-    assert [(m.body, m.timestamp) for m in found + caught.value.before] == [(body, LONG_AGO) for body in "aba"]
+    read = [line for messages in found + caught.value.before for line in messages.lines]
+    assert [(m.body, m.timestamp) for m in read] == [(body, LONG_AGO) for body in "aba"]
     assert caught.value.line == text.count(b"\n") + 1
 
 

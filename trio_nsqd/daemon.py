@@ -181,7 +181,7 @@ async def open_daemon(
             ports = {name: s[0].getsockname()[1] for name, s in listeners.items() if s[0].family != socket.AF_UNIX}
             selector = stack.enter_context(closing(Epoll())) if sys.platform == "linux" else None
             node, nursery = await stack.enter_async_context(_serving(store, options, ports, time.time_ns, selector))
-            logger.info("data: %s, with %d topics", folder.path, len(node.broker.topics))
+            logger.info("data: %s, with %d topics", folder.path, node.topic_count)
 
             handlers: dict[str, Handler] = {
                 "tcp": partial(serve_tcp, node),

@@ -140,6 +140,10 @@ class Node:
         problem = self.broker.problem
         return f"NOK - {problem}" if problem else "OK"
 
+    @property
+    def topic_count(self) -> int:
+        return len(self.broker.topics)
+
     def size(self, topic: str = "") -> int:
         """How many topics, channels and clients its statistics would list."""
         topics = filter(None, [self.broker.topics.get(topic)]) if topic else self.broker.topics.values()

@@ -4,6 +4,7 @@ from collections import Counter
 
 from trio_nsqd.broker.broker import Broker
 from trio_nsqd.broker.driver import ChannelDriver
+from trio_nsqd.broker.keyring import Keyring
 from trio_nsqd.broker.topic import Topic
 from trio_nsqd.broker.walk import next_window
 from trio_nsqd.model.keys import Key, digest_of
@@ -21,20 +22,20 @@ async def cancel(broker: Broker, name: str, key: bytes) -> Cancellation:
     result = Cancellation(found=False)
     if topic := broker.topics.get(name):
         async with topic.cancelling:
-            result = await _cancel(broker, topic, digest_of(key))
+            result = await _cancel(broker, topic, topic.keys, digest_of(key))
     if not (topic and topic.ephemeral):
         await broker.save()  # even if the key is not found, which may be the work of a cancel that is not yet stored
     return result
 
 
-async def _cancel(broker: Broker, topic: Topic, digest: bytes) -> Cancellation:
-    while (commit := topic.keys.commit_of(digest)) and not commit.done:
+async def _cancel(broker: Broker, topic: Topic, keyring: Keyring, digest: bytes) -> Cancellation:
+    while (commit := keyring.commit_of(digest)) and not commit.done:
         await commit.wait()
-    if not (keys := topic.keys.find(digest)):
+    if not (keys := keyring.find(digest)):
         return Cancellation(found=False)
-    parts = [(key, await _take_back(broker, topic, key)) for key in keys if key.messages]
+    parts = [(key, await _take_back(broker, topic, keyring, key)) for key in keys if key.messages]
     for key in keys:  # last, so that a cancel which was interrupted can be repeated
-        topic.keys.forget(key)
+        keyring.forget(key)
 
     def was_too_late(channel: ChannelDriver) -> bool:
         given = ((key, taken) for key, taken in parts if channel.was_there_for(key.start))
@@ -49,12 +50,12 @@ def _holders(topic: Topic) -> list[Holder]:
     return [topic, *topic.channels.values()]
 
 
-async def _take_back(broker: Broker, topic: Topic, key: Key) -> Counter[Holder]:
+async def _take_back(broker: Broker, topic: Topic, keyring: Keyring, key: Key) -> Counter[Holder]:
     """Drop its messages wherever they wait. Returns how many each holder had."""
     taken = Counter[Holder]()
     window = await next_window(topic.logs, _holders(topic), _WAITING, key.start, key.end)
     broker.check_not_moving()
-    topic.keys.mark_cancelled(key)
+    keyring.mark_cancelled(key)
     while window:
         for holder in _holders(topic):
             if sizes := window.sizes(window.survey(holder, _WAITING)):

@@ -1,7 +1,7 @@
 """The one place that drives a channel: it makes the call, notes the change, sets the alarm and fills mailboxes."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -255,7 +255,7 @@ class ChannelDriver:
     def survey(self, start: int, end: int, dues: Sequence[int]) -> Survey:
         return self._channel.survey(start, end, dues, self._clock.read())
 
-    def remove(self, sizes: Mapping[int, int], cause: str) -> int:
+    def remove(self, sizes: dict[int, int], cause: str) -> int:
         self.changed()
         return self._channel.remove(sizes, cause, self._clock.read())
 

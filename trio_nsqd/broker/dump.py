@@ -20,7 +20,6 @@ from trio_nsqd.model.lanes import END, LANE_LENGTH, STARTS
 from trio_nsqd.model.run import Run
 from trio_nsqd.model.settings import spell
 from trio_nsqd.model.standing import UNFINISHED, State, Survey, due_ns
-from trio_nsqd.protocol.frames import HEAD_SIZE, MESSAGE_HEAD
 
 PAGE_SIZE = 1 << 20  # it ends with the window that takes it past this
 _MOST_WINDOWS = 500
@@ -73,7 +72,7 @@ class Dump:
                         page.next = Cursor(topic.name, start, end)
                         return page
             number = after.position if after and (after.topic, after.end) == (topic.name, _AMONG_KEYS) else 0
-            while self.finished_keys and (found := topic.keys.page_from(number)):
+            while self.finished_keys and (found := topic.key_page_from(number)):
                 page.parts.append(dump.encode([_key(topic, key) for key in found[1]]))
                 size, number = size + len(page.parts[-1]), found[0] + 1
                 if size >= PAGE_SIZE:
@@ -123,7 +122,7 @@ def _key(topic: Topic, key: Key) -> dump.Key:
 def _keys(topic: Topic, window: Window) -> dict[int, dump.MessageKey]:
     """By position."""
     keys: dict[int, dump.MessageKey] = {}
-    for key in topic.keys.between(window.start, window.end):
+    for key in topic.keys_between(window.start, window.end):
         positions = range(max(key.start, window.start), min(key.end, window.end))
         keys |= dict.fromkeys(positions, dump.MessageKey(key.digest.hex(), due_ns(key.due)))
     return keys
@@ -133,17 +132,15 @@ def _messages(
     topic: Topic, run: Run, start: int, surveys: Surveys, keys: dict[int, dump.MessageKey]
 ) -> list[dump.Message]:
     """Neighbours mostly stand alike, so their channels are worked out once for all of them."""
-    messages, names = [], [None if holder is topic else holder.name for holder in surveys]
+    messages: list[dump.Message] = []
+    names = [None if holder is topic else holder.name for holder in surveys]
     for standings, same in groupby(zip(*surveys.values(), strict=True)):
         first, start = start, start + len([*same])
         if any(standings):
             channels = {name: standing for name, standing in zip(names, standings, strict=True) if name and standing}
             due = None if channels else next(filter(None, standings)).due
-            frames, at = bytes(run.frames(first, start)), 0
-            for size in run.sizes[first - run.first : start - run.first]:
-                _, _, timestamp, _, id = MESSAGE_HEAD.unpack_from(frames, at)
-                at += HEAD_SIZE + size
-                messages.append(dump.message(topic.name, timestamp, channels or None, id, due, frames[at - size : at]))
+            sizes = run.sizes[first - run.first : start - run.first]
+            messages += dump.messages(topic.name, channels or None, due, bytes(run.frames(first, start)), sizes)
             if keys:
                 for position, message in enumerate(messages[first - start :], first):
                     message.key = keys.get(position)

@@ -1,7 +1,7 @@
 """Reading records of a dump into the broker, in order, so that a failure has all before it stored and none after."""
 
 from collections.abc import Iterator
-from itertools import compress, groupby, islice
+from itertools import chain, compress, groupby, islice
 from operator import attrgetter
 from typing import Any
 
@@ -30,19 +30,11 @@ class Stopped(Exception):
 
 def _steps(records: list[dump.Record]) -> Iterator[list[Any]]:
     """Neighbours that are stored together: messages for one log, or records that are not messages."""
-    for is_message, same in groupby(records, lambda record: type(record) is dump.Message):
-        messages: list[Any] = [*same]
-        if not is_message or _is_one_step(messages):
-            yield messages
-        else:
-            yield from (
-                [*step] for _, step in groupby(messages, lambda m: (m.topic, m.channels is None, m.due is None))
-            )
 
+    def kind(record: dump.Record) -> object:
+        return isinstance(record, dump.Messages) and (record.topic, record.channels is None, record.due is None)
 
-def _is_one_step(messages: list[dump.Message]) -> bool:
-    """A short cut for the usual case, which runs no bytecode for each message."""
-    return len({*map(attrgetter("topic"), messages)}) == 1 and all(map(attrgetter("channels"), messages))
+    return ([*step] for _, step in groupby(records, kind))
 
 
 @attrs.define
@@ -62,7 +54,7 @@ class Load:
             for step in _steps(records):
                 await trio.lowlevel.checkpoint()
                 self.broker.check_accepting()
-                await (self._store_messages if isinstance(step[0], dump.Message) else self._store_definitions)(step)
+                await (self._store_messages if isinstance(step[0], dump.Messages) else self._store_definitions)(step)
         except Refused as refusal:
             raise Stopped(self._done, refusal.code, str(refusal)) from None
         except OSError as error:
@@ -81,7 +73,7 @@ class Load:
     async def _store_keys(self, records: list[dump.Key]) -> None:
         for name, same in groupby(records, attrgetter("topic")):
             while keys := [*islice(same, SLICE)]:
-                self.broker.topic(name).keys.add_alone({bytes.fromhex(key.digest): due_ms(key.due) for key in keys})
+                self.broker.topic(name).add_keys({bytes.fromhex(key.digest): due_ms(key.due) for key in keys})
                 await trio.lowlevel.checkpoint()
         await self.broker.save()
 
@@ -109,26 +101,21 @@ class Load:
             queue.set_paused(True)
             self.notes.append(f"{queue.label} is now paused, as it was where it came from")
 
-    async def _store_messages(self, messages: list[dump.Message]) -> None:
-        largest = self.broker.options.max_msg_size
-        bodies = [each.body.encode() if each.body else each.body_base64 or b"" for each in messages]
+    async def _store_messages(self, groups: list[dump.Messages]) -> None:
+        largest, lines = self.broker.options.max_msg_size, [*chain.from_iterable(group.lines for group in groups)]
+        bodies: list[Bytes] = [each.body.encode() if each.body else each.body_base64 or b"" for each in lines]
         count = len(bodies) if max(map(len, bodies)) <= largest else [len(b) > largest for b in bodies].index(True)
-        # An edit may leave a message with no channel, and then it goes nowhere.
-        if any(wanted := [each.channels != {} for each in messages[:count]]):
-            parcel = self._parcel([*compress(messages, wanted)], [*compress(bodies, wanted)])
-            await self._commit(self.broker.topic(messages[0].topic), parcel)
-        self._done += count
-        if count < len(messages):
-            raise Refused("MSG_TOO_BIG", f"a body of {len(bodies[count])} bytes is over --max-msg-size, {largest}")
-
-    def _parcel(self, messages: list[dump.Message], bodies: list[Bytes]) -> Parcel:
         placements: list[Placement] = []
-        for placement, same in groupby(filter(None, map(attrgetter("channels"), messages))):
-            placements += [_requeued(placement) if self.requeue else placement] * len([*same])
-        dues = [due_ms(each.due) for each in messages] if messages[0].due is not None else []
-        keys = [*map(attrgetter("key"), messages)]
-        keys = [key and (bytes.fromhex(key.digest), due_ms(key.due)) for key in keys] if any(keys) else []
-        return Parcel(bodies, [int(each.timestamp) for each in messages], dues, placements, keys)
+        for group in groups:
+            if group.channels is not None:
+                placements += [_requeued(group.channels) if self.requeue else group.channels] * len(group.lines)
+        # An edit may leave a message with no channel, and then it goes nowhere.
+        if any(wanted := placements[:count] or [True] * count):
+            parcel = _parcel([*compress(lines, wanted)], [*compress(bodies, wanted)], [*compress(placements, wanted)])
+            await self._commit(self.broker.topic(groups[0].topic), parcel)
+        self._done += count
+        if count < len(lines):
+            raise Refused("MSG_TOO_BIG", f"a body of {len(bodies[count])} bytes is over --max-msg-size, {largest}")
 
     async def _commit(self, topic: Topic, parcel: Parcel) -> None:
         with topic.holding_back():
@@ -145,6 +132,13 @@ class Load:
         if commit.error:
             raise Refused("LOAD_FAILED", commit.error)
         self.messages += len(parcel.bodies)
+
+
+def _parcel(lines: list[dump.Message], bodies: list[Bytes], placements: list[Placement]) -> Parcel:
+    dues = [due_ms(each.due) for each in lines] if lines[0].due is not None else []
+    keys = [each.key for each in lines]
+    digests = [key and (bytes.fromhex(key.digest), due_ms(key.due)) for key in keys] if any(keys) else []
+    return Parcel(bodies, [int(each.timestamp) for each in lines], dues, placements, digests)
 
 
 def _requeued(placement: Placement) -> Placement:

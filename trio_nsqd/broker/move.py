@@ -3,6 +3,7 @@
 import math
 import secrets
 from collections.abc import Collection
+from itertools import groupby
 from typing import NamedTuple
 
 import trio
@@ -60,8 +61,8 @@ class Move:
         offered: list[_Offered] = []
 
         def observe(topic: Topic, window: Window, surveys: Surveys) -> None:
-            for holder, survey in surveys.items():
-                if sizes := window.sizes(survey):
+            for survey, same in groupby(surveys, surveys.__getitem__):  # channels mostly stand alike
+                for holder in same if (sizes := window.sizes(survey)) else ():
                     if isinstance(window.found, Run):
                         offered.append(_Offered(holder, sizes))
                     else:  # as a delivery would have found

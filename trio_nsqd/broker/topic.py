@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from heapq import merge
@@ -75,8 +75,9 @@ class Topic:
         self._retention = Retention(saved, self._clock.read())
         self.kept_between = self._retention.kept_between
         self._kept_pages = {*saved.kept}
-        self.keys = Keyring(services, saved, self.settings, self.changed, self._may_return)
-        self.cancelled_between, self.note_repeat = self.keys.cancelled.between, self.keys.note_repeat
+        self.keys = keys = Keyring(services, saved, self.settings, self.changed, self._may_return)
+        self.cancelled_between, self.note_repeat = keys.cancelled.between, keys.note_repeat
+        self.keys_between, self.key_page_from, self.add_keys = keys.between, keys.page_from, keys.add_alone
         self.cancelling = trio.Lock()  # so that of two cancels of one key, the second does not find it
         self._alarm = Alarm(services.scanner, self._on_alarm)
         self._watchers: dict[str, ChannelDriver] = {}
@@ -264,9 +265,9 @@ class Topic:
                 channel = self.channel(name)
                 channel.configure(channel.overrides | settings)
 
-    def remove(self, sizes: Mapping[int, int], cause: str) -> int:
-        """Drop those that it has not handed off of some nearby positions, given with their sizes. Returns how many."""
-        low, high = min(sizes), max(sizes) + 1
+    def remove(self, sizes: dict[int, int], cause: str) -> int:
+        """Drop those that it has not handed off of some positions, given in order with their sizes. Returns how many."""
+        low, high = spans.around(sizes)
         waiting = self._backlogs.at(low).between(low, high)
         for start, end in spans.subtract(waiting, self.keys.cancelled.spans_between(low, high)):
             for first, last in spans.of_positions(at for at in range(start, end) if at in sizes):

@@ -35,10 +35,13 @@ class Window(NamedTuple):
             dues = found.dues[start - found.first : end - found.first]
         else:
             dues = [0] * (end - start) * (start >= LANE_LENGTH)
-        return [each if each and each.state in states else None for each in holder.survey(start, end, dues)]
+        survey = holder.survey(start, end, dues)
+        if (first := survey[0]) and first.state in states and survey.count(first) == len(survey):  # as in a backlog
+            return survey
+        return [each if each and each.state in states else None for each in survey]
 
     def sizes(self, survey: Iterable[object]) -> dict[int, int]:
-        """The size of each message that a survey found, by position."""
+        """The size of each message that a survey found, by position, in order."""
         found, start, end = self
         sizes = found.sizes[start - found.first : end - found.first] if isinstance(found, Run) else [0] * (end - start)
         return dict(compress(enumerate(sizes, start), survey))

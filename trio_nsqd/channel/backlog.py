@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, starmap
 from operator import itemgetter
 
@@ -79,16 +79,17 @@ class Backlog:
                 return
             yield max(start, low), min(end, high)
 
-    def remove(self, sizes: Mapping[int, int]) -> int:
-        """Remove those it has of some nearby positions, given with their sizes. Returns how many."""
-        low, high = min(sizes), max(sizes) + 1
-        present = [*self.between(low, high)]
-        if not (gone := [*filter(sizes.__contains__, chain.from_iterable(starmap(range, present)))]):
-            return 0
-        holes = present if len(gone) == spans.count(present) else spans.of_positions(gone)
-        self._rewrite(low, high, lambda touched: spans.subtract(touched, holes))
-        self.bytes = max(self.bytes - sum(map(sizes.__getitem__, gone)), 0) if self.count else 0
-        return len(gone)
+    def remove(self, sizes: dict[int, int]) -> int:
+        """Remove those it has of some nearby positions, given in order with their sizes. Returns how many."""
+        low, high = spans.around(sizes)
+        holes = [*self.between(low, high)]
+        if not len(sizes) == high - low == spans.count(holes):  # else it has them all, and no others among them
+            sizes = {at: sizes[at] for at in chain.from_iterable(starmap(range, holes)) if at in sizes}
+            holes = holes if len(sizes) == spans.count(holes) else spans.of_positions(sizes)
+        if sizes:
+            self._rewrite(low, high, lambda touched: spans.subtract(touched, holes))
+            self.bytes = max(self.bytes - sum(sizes.values()), 0) if self.count else 0
+        return len(sizes)
 
     def fill(self, low: int, high: int, other: "Backlog") -> None:
         """Add positions between those two. `other` counts the bytes of all that it will then have there."""

@@ -26,7 +26,7 @@ Calls only change states. Whoever drives the channel then calls `advance`, which
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 import attrs
@@ -331,10 +331,10 @@ class Channel:
         self._waiting.drop("emptied", self.depth + self.deferred_count + self.in_flight_count)
         self._clear_living()
 
-    def remove(self, sizes: Mapping[int, int], cause: str, now: Instant) -> int:
-        """Drop those it has of some nearby positions, given with their sizes. Returns how many."""
+    def remove(self, sizes: dict[int, int], cause: str, now: Instant) -> int:
+        """Drop those it has of some nearby positions, given in order with their sizes. Returns how many."""
         leased = defaultdict(list)
-        for id, lease in self._flight.between(min(sizes), max(sizes) + 1):
+        for id, lease in self._flight.between(*spans.around(sizes)):
             if lease.position_of(id) in sizes:
                 leased[lease].append(id)
         sent = 0

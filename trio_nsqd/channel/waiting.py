@@ -3,12 +3,13 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import islice, takewhile
 from typing import NamedTuple, Protocol
 
 from trio_nsqd.channel.backlog import Backlog
 from trio_nsqd.channel.held import Held
+from trio_nsqd.model import spans
 from trio_nsqd.model.entries import (
     DEAD,
     DEFERRED,
@@ -110,11 +111,12 @@ class Waiting:
             survey[position_of(entry) - start] = Standing(_STATE_NAMES[state], attempts_of(entry), due)
         return survey
 
-    def remove(self, sizes: Mapping[int, int], cause: str) -> int:
-        """Drop those that wait of some nearby positions, given with their sizes. Returns how many."""
-        held = [entry for entry in self.held.between(min(sizes), max(sizes) + 1) if position_of(entry) in sizes]
+    def remove(self, sizes: dict[int, int], cause: str) -> int:
+        """Drop those that wait of some nearby positions, given in order with their sizes. Returns how many."""
+        low, high = spans.around(sizes)
+        held = [entry for entry in self.held.between(low, high) if position_of(entry) in sizes]
         self.held.remove(held)
-        self.drop(cause, count := len(held) + self.backlogs.at(min(sizes)).remove(sizes))
+        self.drop(cause, count := len(held) + self.backlogs.at(low).remove(sizes))
         return count
 
     def note_replay(self, now: Instant) -> None:

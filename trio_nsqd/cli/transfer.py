@@ -9,6 +9,7 @@ from typing import Annotated, Any, BinaryIO
 import attrs
 import trio
 import typer
+from xxhash import xxh3_64
 
 from trio_nsqd import values
 from trio_nsqd.cli.api import Api, Refusal, api_of
@@ -16,7 +17,7 @@ from trio_nsqd.cli.flags import UsageError
 from trio_nsqd.cli.progress import Progress, progress_bar, size_of_file
 from trio_nsqd.cli.target import Target, ToolError, checked, tool
 from trio_nsqd.logger import printable
-from trio_nsqd.model.dump import BadLine, End, Header, Piece, Record, pieces
+from trio_nsqd.model.dump import BadLine, End, Header, Piece, Record, encode, pieces
 
 _BLOCK = 1 << 20
 _POLL = 0.1
@@ -36,21 +37,27 @@ async def dump(
     ] = None,
 ) -> None:
     """Print a running node's topics, channels and unfinished messages as JSON Lines, and change nothing."""
-    count, damaged, after = 0, 0, None
+    count, damaged, after, checksum = 0, 0, None, xxh3_64()
     api = api_of(target)
     with progress_bar("dumped", None, shown=not sys.stdout.isatty()) as progress:
         while True:
             text, about = await api.page("GET", "/dump", topic=topic, channel=channel, state=state, after=after)
+            checksum.update(text := text.removesuffix(encode([End()])))
             sys.stdout.buffer.write(_escaped(text) if sys.stdout.isatty() else text)
             count, damaged = count + about["messages"], damaged + about["damaged"]
             progress(0, count)
             if (after := about["next"]) is None:
                 break
+    sys.stdout.buffer.write(_last_line(checksum))
     sys.stdout.buffer.flush()
     if sys.stderr.isatty():
         print(f"dumped {count:,} messages", file=sys.stderr)
     if damaged:
         raise _lost(damaged)
+
+
+def _last_line(checksum: xxh3_64) -> bytes:
+    return encode([End(checksum.hexdigest())])
 
 
 def _escaped(text: bytes) -> bytes:
@@ -77,7 +84,6 @@ class _Loader:
             self._count(refusal.answer)
             self.line += refusal.answer.get("line", 1) - 1
             raise
-        self.line += piece.text.count(b"\n") + (piece.text[-1:] not in b"\n")
 
     def _count(self, answer: dict[str, Any]) -> None:
         self.messages, self.unsure = self.messages + answer.get("messages", 0), False
@@ -112,13 +118,26 @@ def _first(piece: Piece) -> Record | None:
         return bad.before[0]
 
 
+def _is_as_dumped(file: BinaryIO, size: int) -> bool:
+    checksum = xxh3_64()
+    left = size - len(_last_line(checksum))
+    with progress_bar("loaded; reading the file", size) as progress:
+        while left > 0 and (block := file.read(min(left, _BLOCK))):
+            checksum.update(block)
+            left -= len(block)
+            progress(len(block), 0)
+    return file.read(_BLOCK) == _last_line(checksum)
+
+
 def _check(file: BinaryIO, size: int) -> None:
-    """Read it all, so that a mistake loads nothing."""
+    """Read it all, so that a mistake loads nothing. Only a file that has been changed can have one."""
     start = file.tell()
     try:
-        with progress_bar("loaded; checking the file", size) as progress:
-            for piece in _read(file, lambda more: progress(more, 0)):
-                piece.decode()
+        if not _is_as_dumped(file, size):
+            file.seek(start)
+            with progress_bar("loaded; checking the file", size) as progress:
+                for piece in _read(file, lambda more: progress(more, 0)):
+                    piece.decode()
     except BadLine as bad:
         raise ToolError(f"line {bad.line}: {bad}. Nothing was loaded") from None
     except ToolError as error:
@@ -151,6 +170,7 @@ async def _load(loader: _Loader, file: BinaryIO, size: int | None) -> None:
             for piece in _read(file, lambda more: progress(more, loader.messages)):
                 if (wanted := piece.from_line(first)).text:
                     await loader.send(wanted)
+                    loader.line = piece.end
     except BadLine as bad:
         raise ToolError(f"line {bad.line}: {bad}. {loader.how_far()}") from None
     except Refusal as refusal:

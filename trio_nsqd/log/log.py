@@ -83,10 +83,9 @@ class Log:
         first, before = (after.end, after.bytes_before + sum(after.sizes)) if after else (self.end, self.bytes)
         first_id, at = self.take_ids(len(parcel.bodies)), 0
         for bodies, sizes in _blocks(parcel.bodies, sum(map(len, parcel.bodies)), self._block_size):
-            part, ids = slice(at, at + len(bodies)), range(first_id + at, first_id + at + len(bodies))
-            stamps = parcel.timestamps[part]
-            data, rising = b"".join(map(frames.message, bodies, ids, stamps)), sorted(stamps)
-            common = self.topic, self.name, first + at, ids.start, before, rising[0], sizes, parcel.dues[part], data
+            stamps = parcel.timestamps[part := slice(at, at + len(bodies))]
+            data, rising = frames.messages(bodies, sizes, first_id + at, stamps), sorted(stamps)
+            common = self.topic, self.name, first + at, first_id + at, before, rising[0], sizes, parcel.dues[part], data
             keys = key_records(parcel.keys[part], first + at, sizes)
             yield LoadedBatch(*common, keys, rising[-1], rising == stamps, now_ms, counted(parcel.placements[part]))
             at, before = part.stop, before + sum(sizes)

@@ -5,18 +5,21 @@ A reader refuses a key or a type that it does not know, so a later version can a
 
 import codecs
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import groupby
 from operator import attrgetter
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
+import attrs
 import msgspec
 
 from trio_nsqd.model.settings import ChannelSettings, TopicSettings, parse_overrides
 from trio_nsqd.model.standing import Standing, Time
 from trio_nsqd.protocol import names
+from trio_nsqd.protocol.frames import HEAD_SIZE, MESSAGE_HEAD
 
 VERSION = 1
 
@@ -79,10 +82,13 @@ class MessageKey(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     due: Time
 
 
+Channels = dict[str, Standing] | None  # None while the topic has yet to hand the message to its channels
+
+
 class Message(_Record, tag="message"):
     topic: str
     timestamp: Time
-    channels: dict[str, Standing] | None  # None while the topic has yet to hand it to its channels
+    channels: msgspec.Raw  # `Channels` as text. Neighbours mostly have the same, which are converted once for all
     id: str | None = None  # on the node that it came from
     due: Time | None = None  # of a deferred publish that is still with the topic
     body: str | None = None
@@ -90,25 +96,46 @@ class Message(_Record, tag="message"):
     key: MessageKey | None = None
 
 
+class Messages(msgspec.Struct, gc=False):
+    """Neighbours that stand alike."""
+
+    topic: str
+    channels: Channels
+    due: float | None
+    lines: list[Message]
+
+
+class _JustChannels(msgspec.Struct):
+    channels: Channels
+
+
 class End(_Record, tag="end"):
-    pass
+    xxh3: str | None = None  # of all the text before it, which tells a file that was edited from one that was not
 
 
-Record = Header | Topic | Channel | Message | Key | End
+Record = Header | Topic | Channel | Messages | Key | End
 
 encode = msgspec.json.Encoder().encode_lines
 _ERRORS = ValueError, msgspec.DecodeError, RecursionError
-_decoder = msgspec.json.Decoder(Record)
+_decoder = msgspec.json.Decoder(Header | Topic | Channel | Message | Key | End)
+_channels_decoder = msgspec.json.Decoder(_JustChannels)
+_OUTER_PATH = re.compile(r"(?<=`)\$(\[0\])?\.| - at `\$\[0\]`$")  # in an error about a line's only record
 _skip_value = json.JSONDecoder(parse_int=str).raw_decode  # msgspec does not say where a value ends
 
 
 def _decode(text: bytes) -> list[Record]:
-    """Raises one of `_ERRORS`. Neighbours mostly have the same channels, which are then checked once."""
-    records: list[Record] = _decoder.decode_lines(text)
-    messages = [record for record in records if type(record) is Message]
-    if [each for each in messages if (not each.body) == (not each.body_base64)]:
-        raise ValueError("a message needs one of `body` and `body_base64`, and it may not be empty")
-    for (topic, channels, due), _ in groupby(messages, attrgetter("topic", "channels", "due")):
+    """Raises one of `_ERRORS`."""
+    records: list[Record] = []
+    for kind, same in groupby(_decoder.decode_lines(text), type):
+        records += _grouped(same) if kind is Message else same
+    return records
+
+
+def _grouped(messages: Iterable[Message]) -> Iterator[Messages]:
+    for (topic, raw, due), same in groupby(messages, attrgetter("topic", "channels", "due")):
+        lines, channels = [*same], _channels_decoder.decode(b'{"channels":%b}' % raw).channels
+        if [each for each in lines if (not each.body) == (not each.body_base64)]:
+            raise ValueError("a message needs one of `body` and `body_base64`, and it may not be empty")
         _check_name(topic)
         for name, standing in (channels or {}).items():
             _check_name(name)
@@ -116,16 +143,21 @@ def _decode(text: bytes) -> list[Record]:
                 raise ValueError("`due` belongs with each channel's `state`")
             if standing.state == "retained" or (standing.due is None and standing.state == "deferred"):
                 raise ValueError("a `state` is ready, in_flight, dead, or deferred with a `due`")
-    return records
+        yield Messages(topic, channels, due, lines)
 
 
-def message(
-    topic: str, timestamp: int, channels: dict[str, Standing] | None, id: bytes, due: float | None, body: bytes
-) -> Message:
-    try:
-        return Message(topic, timestamp, channels, id.decode(), due, body.decode())
-    except UnicodeError:
-        return Message(topic, timestamp, channels, id.decode(), due, None, body)
+def messages(topic: str, channels: Channels, due: float | None, frames: bytes, sizes: Iterable[int]) -> list[Message]:
+    """For `encode`: the messages in those frames, whose bodies have those sizes."""
+    lines: list[Message] = []
+    raw, at, unpack = msgspec.Raw(msgspec.json.encode(channels)), 0, MESSAGE_HEAD.unpack_from
+    for size in sizes:
+        _, _, timestamp, _, id = unpack(frames, at)
+        at += HEAD_SIZE + size
+        try:
+            lines.append(Message(topic, timestamp, raw, id.decode(), due, frames[at - size : at].decode()))
+        except UnicodeError:
+            lines.append(Message(topic, timestamp, raw, id.decode(), due, None, frames[at - size : at]))
+    return lines
 
 
 class BadLine(Exception):
@@ -136,11 +168,18 @@ class BadLine(Exception):
         self.line, self.before = line, before
 
 
-class Piece(NamedTuple):
+@attrs.frozen(slots=False)
+class Piece:
     """Some whole records, as text. One takes a line, or several if `jq` has spread it out."""
 
     text: bytes
     line: int  # the number of its first
+
+    @cached_property
+    def end(self) -> int:
+        """The number of the line after its last."""
+        newlines = len(self.text) - len(self.text.replace(b"\n", b""))  # several times as quick as `count`
+        return self.line + newlines + (self.text[-1:] not in b"\n")
 
     def decode(self) -> list[Record]:
         """Raises BadLine."""
@@ -153,7 +192,7 @@ class Piece(NamedTuple):
             except UnicodeError:
                 raise BadLine(line, "it is not UTF-8 text; save the file as UTF-8", records) from None
             except _ERRORS as error:
-                reason = str(error).replace("$[0].", "").removesuffix(" - at `$[0]`")  # it is the line's only record
+                reason = _OUTER_PATH.sub("", str(error))
                 raise BadLine(line, reason[:300], records) from None
         return records
 
@@ -190,8 +229,9 @@ def pieces(blocks: Iterable[bytes]) -> Iterator[Piece]:
             if block.lstrip()[:1] not in b"{" or b"\0" in block[:4]:
                 raise BadLine(1, "a dump is JSON objects, one after another, in UTF-8 (not UTF-16, nor compressed)", [])
         if cut := rest.rfind(b"\n{") + 1:
-            yield Piece(rest[:cut], line)
-            line, rest = line + rest.count(b"\n", 0, cut), rest[cut:]
+            piece, rest = Piece(rest[:cut], line), rest[cut:]
+            yield piece
+            line = piece.end
         rest += block
     yield Piece(rest, line)
 

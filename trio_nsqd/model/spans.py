@@ -1,6 +1,6 @@
 """Sets of positions, as sorted lists of spans."""
 
-from collections.abc import Iterable, MutableSequence
+from collections.abc import Iterable, MutableSequence, Reversible
 from itertools import starmap
 from operator import sub
 
@@ -27,6 +27,11 @@ def merge(spans: Iterable[Span]) -> list[Span]:
 
 def of_positions(positions: Iterable[int]) -> list[Span]:
     return merge((position, position + 1) for position in positions)
+
+
+def around(positions: Reversible[int]) -> Span:
+    """The span from the first to the last of some positions, which are in order."""
+    return next(iter(positions)), next(reversed(positions)) + 1
 
 
 def subtract(spans: Iterable[Span], holes: Iterable[Span]) -> list[Span]:

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 
 Bytes = bytes | memoryview
 WORTH_A_VIEW = 4096  # from this size on, a view of some bytes is cheaper than a copy
@@ -52,16 +52,24 @@ class _SizeFields(dict[int, bytes]):
 _size_field = _SizeFields().__getitem__
 
 
-def messages(bodies: Sequence[Bytes], sizes: Sequence[int], first_id: int, timestamp: int) -> bytes:
-    """The frames for a first delivery of `bodies`, which have those sizes, with consecutive IDs.
+def messages(bodies: Sequence[Bytes], sizes: Sequence[int], first_id: int, stamps: int | Sequence[int]) -> bytes:
+    """The frames for a first delivery of `bodies`: with those sizes, consecutive IDs, and one timestamp or one each.
 
     No bytecode runs per message: each is four ready-made pieces, laid out by slice and joined.
     """
     page, start = divmod(first_id, _ID_PAGE)
     if start + len(bodies) > _ID_PAGE:
-        cuts = pairwise([0, *range(_ID_PAGE - start, len(bodies), _ID_PAGE), len(bodies)])
-        return b"".join([messages(bodies[a:b], sizes[a:b], first_id + a, timestamp) for a, b in cuts])
-    pieces: list[Bytes] = [_SHARED_HEAD.pack(MESSAGE, timestamp, 1, b"%013x" % page)] * (4 * len(sizes))
+        pages = (
+            messages(bodies[a:b], sizes[a:b], first_id + a, stamps if isinstance(stamps, int) else stamps[a:b])
+            for a, b in pairwise([0, *range(_ID_PAGE - start, len(bodies), _ID_PAGE), len(bodies)])
+        )
+        return b"".join(pages)
+    pieces: list[Bytes]
+    if isinstance(stamps, int):
+        pieces = [_SHARED_HEAD.pack(MESSAGE, stamps, 1, b"%013x" % page)] * (4 * len(sizes))
+    else:
+        pieces = [b""] * (4 * len(sizes))
+        pieces[1::4] = map(_SHARED_HEAD.pack, repeat(MESSAGE), stamps, repeat(1), repeat(b"%013x" % page))
     pieces[0::4] = map(_size_field, sizes)
     pieces[2::4] = _ID_ENDINGS[start : start + len(sizes)]
     pieces[3::4] = bodies
