@@ -21,7 +21,7 @@ from trio_nsqd.model.run import Run
 from trio_nsqd.model.settings import spell
 from trio_nsqd.model.standing import UNFINISHED, State, Survey, due_ns
 
-PAGE_SIZE = 1 << 20  # it ends with the window that takes it past this
+PAGE_SIZE = 2 << 20  # it ends with the window that takes it past this
 _MOST_WINDOWS = 500
 _AMONG_KEYS = END + 1  # as a cursor's end. Its position is then the number of a page of keys.
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from typing import Annotated, Any, BinaryIO
@@ -19,7 +20,7 @@ from trio_nsqd.cli.target import Target, ToolError, checked, tool
 from trio_nsqd.logger import printable
 from trio_nsqd.model.dump import BadLine, End, Header, Piece, Record, encode, pieces
 
-_BLOCK = 1 << 20
+_BLOCK = 2 << 20
 _POLL = 0.1
 
 
@@ -163,11 +164,21 @@ async def load(
         await _load(_Loader(api, requeue, line=from_line), file, size)
 
 
+def _one_ahead(reading: Iterator[Piece]) -> Iterator[Piece]:
+    """Read the next piece while the node stores this one."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, reading, None)
+        while piece := coming.result():
+            coming = thread.submit(next, reading, None)
+            yield piece
+
+
 async def _load(loader: _Loader, file: BinaryIO, size: int | None) -> None:
     first = loader.line
     try:
         with progress_bar("loaded", size) as progress:
-            for piece in _read(file, lambda more: progress(more, loader.messages)):
+            reading = _read(file, lambda more: progress(more, loader.messages))
+            for piece in _one_ahead(reading) if size else reading:  # a read from a pipe might never end
                 if (wanted := piece.from_line(first)).text:
                     await loader.send(wanted)
                     loader.line = piece.end

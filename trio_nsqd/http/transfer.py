@@ -17,7 +17,7 @@ from trio_nsqd.model.dump import BadLine, decoded
 from trio_nsqd.model.standing import UNFINISHED
 from trio_nsqd.node import Node
 
-_BLOCK = 1280 << 10  # of a body, stored together. The commands' requests are mostly one of these
+_BLOCK = 2560 << 10  # of a body, stored together. The commands' requests are mostly one of these
 _STATUSES = {"BAD_LINE": 400, "TOPIC_NOT_FOUND": 404, "MSG_TOO_BIG": 413, "LOAD_FAILED": 500}
 
 
