@@ -1,6 +1,7 @@
 """Bytes in, requests out, within limits."""
 
 from collections import deque
+from io import BytesIO
 
 import httptools
 
@@ -29,7 +30,7 @@ class RequestReader:
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
         self._head_size = self._fruitless = self._room = 0
-        self._body = bytearray()
+        self._body = BytesIO()  # which hands over its buffer, where a bytearray would be copied
 
     def _new_parser(self) -> httptools.HttpRequestParser:
         parser = httptools.HttpRequestParser(self)
@@ -53,7 +54,7 @@ class RequestReader:
 
     @property
     def buffered(self) -> int:
-        return len(self._body)
+        return self._body.tell()
 
     def take_continue(self) -> bool:
         """Whether the client is waiting for a `100 Continue`. The caller must then send it."""
@@ -62,7 +63,7 @@ class RequestReader:
 
     def release(self) -> None:
         """httptools' parser refers back to us, so the garbage collector would be slow to free a part of a body."""
-        self._body.clear()
+        self._body = BytesIO()
         self.requests.clear()
 
     def _without_upgrade(self) -> bytes:
@@ -118,13 +119,12 @@ class RequestReader:
 
     def on_body(self, part: bytes) -> None:
         self._fruitless = 0
-        self._body += part
-        if len(self._body) > self._room:
+        self._body.write(part)
+        if self._body.tell() > self._room:
             self._refuse_body()
 
     def on_message_complete(self) -> None:
         if request := self.unfinished:
-            request.body = bytes(self._body)
-            self._body.clear()
+            request.body, self._body = self._body.getvalue(), BytesIO()
             self.requests.append(request)
         self.unfinished, self.mid_request, self.expects_continue, self._fruitless = None, False, False, 0
