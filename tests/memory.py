@@ -154,8 +154,8 @@ def stream_pair(to_second=math.inf, to_first=math.inf):
 class MemorySelector:
     """Level-triggered, as epoll is."""
 
-    def __init__(self):
-        self.busy = False
+    def __init__(self, busy=False):
+        self.is_busy = lambda: busy
         self._pipes, self._armed, self._ready = {}, set(), {}
         self._changed = trio.Event()
 
@@ -179,9 +179,6 @@ class MemorySelector:
         ready = [number for number in self._ready if number in self._armed and self._pipes[number].readable]
         self._ready = dict.fromkeys(ready[most:] + ready[:most])
         return [(number, 1) for number in ready[:most]]
-
-    def is_busy(self):
-        return self.busy
 
     def spin(self, most):
         return []

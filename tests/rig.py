@@ -141,6 +141,7 @@ class Rig:
         self.wall_offset = YEAR_2027
         self.node = None
         self.lending = True  # whether readers lend their handlers to a poller, as on Linux
+        self.busy = False  # what the poller makes of the event loop's load
         self.expected_errors = ()  # with which the daemon may stop by itself; `error` then has the one
 
     def wall_ns(self):
@@ -154,7 +155,7 @@ class Rig:
     async def _serve(self, task_status):
         self.stopped = stopped = trio.Event()
         self.error = None
-        self._selector = MemorySelector()
+        self._selector = MemorySelector(self.busy)
         node = open_node(self.options, self.disk, self.wall_ns, self._selector if self.lending else None)
         with trio.CancelScope() as self._scope:
             try:

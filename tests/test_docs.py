@@ -16,7 +16,7 @@ from trio_nsqd.http.routes import ROUTES
 from trio_nsqd.options import FLAGS
 from trio_nsqd.version import VERSION
 
-from .process import program
+from .process import Process, program, request
 
 ROOT = Path(__file__).parent.parent
 PATHS = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -66,6 +66,23 @@ def test_the_config_example_loads(tmp_path):
     (source,) = blocks(PAGES["configuration.md"], "toml")
     (tmp_path / "nsqd.cfg").write_text(source)
     assert load_arguments([f"--config={tmp_path}/nsqd.cfg"]).max_attempts == tomllib.loads(source)["max_attempts"]
+
+
+def test_the_containers_variables_and_probes_work(tmp_path):
+    (dockerfile,), page = blocks(PAGES["operating.md"], "dockerfile"), PAGES["operating.md"]
+    variables = dict(re.findall(r"(TRIO_NSQD_\w+)=(\S+)", dockerfile))
+    env = {
+        name: re.sub(r"^:\d+$", "127.0.0.1:0", value).replace("/data", str(tmp_path))
+        for name, value in variables.items()
+    }
+    daemon = Process(None, listen=(), env=env).start()
+    try:
+        assert [request(daemon.http, f"GET {path}")[0] for path in re.findall(r"httpGet: {path: (/\w+)", page)] == [
+            200
+        ] * 3
+        assert (tmp_path / "trio-nsqd.data").is_dir() and ":4150" not in daemon.tcp
+    finally:
+        assert daemon.stop() == 0
 
 
 def test_the_alerts_use_real_metrics(spawn):

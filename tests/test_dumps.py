@@ -1,6 +1,7 @@
 """Dumps, loads and moves, through their routes."""
 
 import json
+from pathlib import Path
 
 import pytest
 import trio
@@ -67,6 +68,12 @@ async def fill(rig):
     await rig.publish([b"withheld"])
     await rig.publish([b"withheld reminder"], defer=900_000)
     return client
+
+
+async def test_the_sample_of_version_1_loads_whole(rig):
+    sample = (Path(__file__).parent / "data" / "dump-1.jsonl").read_bytes()
+    assert (await rig.ok("POST /load", sample))["messages"] == 4
+    assert records(await dump(rig)) == records(sample)
 
 
 def landed(text):

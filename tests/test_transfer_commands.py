@@ -3,12 +3,14 @@
 import json
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from xxhash import xxh3_64_hexdigest
 
 from . import wire
-from .process import COMMAND, eventually, run
+from .process import COMMAND, Client, eventually, run
 
 HEADER, END = b'{"type":"dump","version":1}\n', b'{"type":"end"}\n'
 
@@ -42,6 +44,50 @@ def test_a_load_says_exactly_how_far_it_got(spawn, tmp_path):
     status, _, said = run("load", "--from-line=3002", *daemon.tool_flags, stdin=HEADER + many + line("fixed"))
     assert status == 1 and "cut short" in said and "Loaded 1 messages: all before line 3003" in said
     assert bodies(daemon) == [b"%500d" % n for n in range(3000)] + [b"fixed"]
+
+
+def test_a_file_is_checked_first_unless_it_is_as_dumped(spawn, tmp_path):
+    source, target, path = spawn(), spawn(data=tmp_path / "other"), tmp_path / "dump.jsonl"
+    source.publish([b"first", b"second"])
+    text = run("dump", *source.tool_flags)[1]
+    *before, last = text.splitlines(keepends=True)
+    assert json.loads(last) == {"type": "end", "xxh3": xxh3_64_hexdigest(b"".join(before))}
+    path.write_bytes(text.replace(b'"body":"second"', b'"bady":"second"'))
+    status, _, said = run("load", path, *target.tool_flags)
+    assert status == 1 and "line 4: " in said and "Nothing was loaded" in said
+    for each in text, text.replace(b"first", b"fixed"):
+        path.write_bytes(each)
+        assert run("load", path, *target.tool_flags)[0] == 0
+    assert bodies(target) == [b"first", b"second", b"fixed", b"second"]
+
+
+def test_a_backup_a_restore_and_a_move_under_live_traffic(spawn, tmp_path):
+    source, restored, target = spawn(), spawn(data=tmp_path / "restored"), spawn(data=tmp_path / "target")
+    source.create("t", "c", "idle")
+    producer, consumer, acknowledged, finished = Client(source.tcp), source.consumer(ready=5), [], []
+
+    def publish():
+        while producer.ask(wire.pub("t", body := b"%d" % len(acknowledged))) == "OK":
+            acknowledged.append(body)
+
+    def consume():
+        while frames := consumer.frames():
+            messages = [frame for frame in frames if isinstance(frame, wire.Message)]
+            finished.extend(message.body for message in messages)
+            consumer.send(wire.fin(messages))
+
+    with ThreadPoolExecutor() as threads:
+        running = [threads.submit(publish), threads.submit(consume)]
+        try:
+            before = [*eventually(lambda: finished)]
+            assert run("load", *restored.tool_flags, stdin=run("dump", *source.tool_flags)[1])[0] == 0
+            assert run("move", f"--to={target.http}", *source.tool_flags)[0] == 0
+        finally:
+            source.kill()
+        assert [each.exception() for each in running] == [None, None]
+    assert len(acknowledged) > len(before) and {*before} <= {*bodies(restored)}
+    assert sorted(message.body for message in target.drain(channel="idle")) == sorted(acknowledged)
+    assert {*finished, *(message.body for message in target.drain())} == {*acknowledged}
 
 
 @pytest.mark.parametrize("victim", ["source", "target", "command"])

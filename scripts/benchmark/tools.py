@@ -37,7 +37,7 @@ def _once(lines, ours, published):
 
 
 def _watch(arguments, server, others, sink):
-    """Run a command that handles every message, and return its row's cells. A client asks each node for /ping."""
+    """Run a command that handles every message, while a client asks each node for /ping."""
     servers, longest = [server, *others], 0
     before, started = [each.cpu() for each in servers], time.perf_counter()
     with open(sink, "wb") as stdout:
@@ -56,24 +56,39 @@ def _watch(arguments, server, others, sink):
     cpu = [usage.ru_utime + usage.ru_stime, *(each.cpu() - was for each, was in zip(servers, before, strict=True))]
     memory = [peak, *(each.memory() for each in servers)]
     cpu_cell, memory_cell = " + ".join(f"{each:.1f}" for each in cpu), " + ".join(f"{each:.0f}" for each in memory)
-    return f"{LINES / seconds / 1000:,.0f}k | {cpu_cell} | {memory_cell} | {longest * 1000:.0f}"
+    return seconds, longest, f"{cpu_cell} | {memory_cell}"
 
 
-def report_transfers(lines):
-    """One run, with each message in two channels."""
-    print("\n| Command | Messages a second | CPU s: command + nodes | Peak MB: the same | Slowest `/ping`, ms |")
-    print("|---|--:|--:|--:|--:|")
-    with Daemon(OURS) as first, Daemon(OURS) as second, Daemon(OURS) as third:
+def _transfers(lines):
+    """One run of each command, with each message in two channels."""
+    with Daemon(OURS) as first, Daemon(OURS) as second, Daemon(OURS) as third, Daemon(OURS) as fourth:
         source, dump, sink = (first.path / name for name in ("in", "dump", "out"))
         first.create(["t"], ["a", "b"])
         source.write_bytes(b"".join(lines[:-1]) + b"needle\n")
         _rate([*OURS, "pub", "t", f"--nsqd-tcp-address=127.0.0.1:{first.tcp}"], source, sink, 0)
-        print(f"| `peek --contains` | {_watch(['peek', 't', 'a', '--contains=needle'], first, [], sink)} |")
+        results = {"`peek --contains`": _watch(["peek", "t", "a", "--contains=needle"], first, [], sink)}
         assert sink.read_bytes().endswith(b" needle\n")
-        print(f"| `dump` | {_watch(['dump'], first, [], dump)} |")
-        print(f"| `load` | {_watch(['load', dump], second, [], sink)} |")
-        print(f"| `move` | {_watch(['move', f'--to=127.0.0.1:{third.http}'], first, [third], sink)} |")
-        assert [node.unfinished() for node in (first, second, third)] == [0, 2 * LINES, 2 * LINES]
+        results["`dump`"] = _watch(["dump"], first, [], dump)
+        os.sync()  # or the nodes' syncs would wait for the dump's file to be written back
+        results["`load`"] = _watch(["load", dump], second, [], sink)
+        results["`move`"] = _watch(["move", f"--to=127.0.0.1:{third.http}"], first, [third], sink)
+        with open(dump, "ab") as file:
+            file.write(b"\n")
+        results["`load` of an edited file"] = _watch(["load", dump], fourth, [], sink)
+        assert [node.unfinished() for node in (first, second, third, fourth)] == [0, *[2 * LINES] * 3]
+    return results
+
+
+def report_transfers(lines, runs):
+    """The median run of each command, but the slowest /ping of all its runs."""
+    print("\n| Command | Messages a second | CPU s: command + nodes | Peak MB: the same | Slowest `/ping`, ms |")
+    print("|---|--:|--:|--:|--:|")
+    turns = [_transfers(lines) for _ in range(runs)]
+    for title in turns[0]:
+        results = sorted(turn[title] for turn in turns)
+        slowest, middle, quickest = (f"{LINES / results[at][0] / 1000:,.0f}" for at in (-1, runs // 2, 0))
+        pause = max(result[1] for result in results) * 1000
+        print(f"| {title} | {middle}k ({slowest}-{quickest}) | {results[runs // 2][2]} | {pause:.0f} |")
 
 
 def report(their_lines, runs):
@@ -85,4 +100,4 @@ def report(their_lines, runs):
         rates = [f"{statistics.median(pair[side][index] for pair in pairs) / 1000:,.1f}k" for side in (0, 1)]
         ratio = statistics.median(ours[index] / theirs[index] for ours, theirs in pairs)
         print(f"| {title} | {' | '.join(rates)} | **{ratio:.1f}x** |")
-    report_transfers(lines)
+    report_transfers(lines, runs)

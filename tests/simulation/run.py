@@ -31,7 +31,7 @@ class Simulation:
     async def start(self):
         rig, rng = self.rig, self.rng
         rig.disk.latency, rig.disk.cached = rng.choice([0.0005, 0.01]), rng.choice([0, 0.5, 1])
-        rig.lending = rng.random() < 0.7
+        rig.lending, rig.busy = rng.random() < 0.7, rng.random() < 0.5
         await rig.start(
             ack=rng.choice(["sync", "sync", "write"]),
             max_bytes_per_file=rng.choice([300, 2000, 8000, 50_000]),

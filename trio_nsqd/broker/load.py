@@ -1,6 +1,6 @@
 """Reading records of a dump into the broker, in order, so that a failure has all before it stored and none after."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, compress, groupby, islice
 from operator import attrgetter
 from typing import Any
@@ -110,7 +110,8 @@ class Load:
             if group.channels is not None:
                 placements += [_requeued(group.channels) if self.requeue else group.channels] * len(group.lines)
         # An edit may leave a message with no channel, and then it goes nowhere.
-        if any(wanted := placements[:count] or [True] * count):
+        wanted: Sequence[object] = placements[:count] or [True] * count
+        if any(wanted):
             parcel = _parcel([*compress(lines, wanted)], [*compress(bodies, wanted)], [*compress(placements, wanted)])
             await self._commit(self.broker.topic(groups[0].topic), parcel)
         self._done += count
@@ -137,7 +138,7 @@ class Load:
 def _parcel(lines: list[dump.Message], bodies: list[Bytes], placements: list[Placement]) -> Parcel:
     dues = [due_ms(each.due) for each in lines] if lines[0].due is not None else []
     keys = [each.key for each in lines]
-    digests = [key and (bytes.fromhex(key.digest), due_ms(key.due)) for key in keys] if any(keys) else []
+    digests = [(bytes.fromhex(key.digest), due_ms(key.due)) if key else None for key in keys] if any(keys) else []
     return Parcel(bodies, [int(each.timestamp) for each in lines], dues, placements, digests)
 
 

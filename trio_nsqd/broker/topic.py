@@ -266,7 +266,7 @@ class Topic:
                 channel.configure(channel.overrides | settings)
 
     def remove(self, sizes: dict[int, int], cause: str) -> int:
-        """Drop those that it has not handed off of some positions, given in order with their sizes. Returns how many."""
+        """Drop those it has not handed off of some positions, given in order with their sizes. Returns how many."""
         low, high = spans.around(sizes)
         waiting = self._backlogs.at(low).between(low, high)
         for start, end in spans.subtract(waiting, self.keys.cancelled.spans_between(low, high)):

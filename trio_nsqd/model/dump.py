@@ -127,7 +127,8 @@ def _decode(text: bytes) -> list[Record]:
     """Raises one of `_ERRORS`."""
     records: list[Record] = []
     for kind, same in groupby(_decoder.decode_lines(text), type):
-        records += _grouped(same) if kind is Message else same
+        lines = [*same]
+        records += _grouped(lines) if kind is Message else lines
     return records
 
 
