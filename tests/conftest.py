@@ -1,5 +1,7 @@
+import gc
 import logging
 import math
+import os
 import ssl
 
 import pytest
@@ -23,6 +25,15 @@ def no_swallowed_bugs(request, caplog):
     yield
     if not request.node.get_closest_marker("crashes"):
         assert not [record.exc_text for record in caplog.get_records("call") if record.exc_info]
+
+
+def pytest_xdist_auto_num_workers():
+    return (os.cpu_count() or 1) + 1  # tests on real processes spend part of their time waiting
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through every module and test
+    gc.set_threshold(20_000)
 
 
 def pytest_itemcollected(item):
