@@ -161,13 +161,16 @@ class Committer:
     def end_turn(self) -> bool:
         """Commit what is staged: here and now if that takes no waiting, and else in the task. True if that has work."""
         if self._weight != self._charged:
-            if not (self._task_has_work or self._sink.syncs) and self._weight <= _HEAVY and self._sink.is_ready():
+            if not (self._task_has_work or self._takes_waiting()):
                 self._commit_now()
             else:
                 self._budget.stage(self._weight - self._charged)
                 self._charged, self._task_has_work = self._weight, True
                 self._work.ring()
         return self._task_has_work
+
+    def _takes_waiting(self) -> bool:
+        return self._sink.syncs or self._weight > _HEAVY or not self._sink.is_ready()
 
     def _take(self) -> tuple[Commit, Instant]:
         """Begin to write all that is staged."""
@@ -178,6 +181,8 @@ class Committer:
         return commit, self._clock.read()
 
     def _commit_now(self) -> None:
+        if self._charged:
+            self._budget.stage(-self._charged)
         commit, now = self._take()
         try:
             for _ in self._encode(now):
@@ -192,8 +197,11 @@ class Committer:
             await self._work.wait()
             self._task_has_work = True  # that ring may be an old one, from while the last commit ran
             while self._staged:
-                await self._rendezvous.wait(self._commit._watchers, self._work)
-                await self._commit_slowly()
+                if self._takes_waiting():
+                    await self._rendezvous.wait(self._commit._watchers, self._work)
+                    await self._commit_slowly()
+                else:  # or steady publishers, who always stage more during a wait, would keep it on the slow way
+                    self._commit_now()
             self._task_has_work = False
             self._idle.ring()
 
