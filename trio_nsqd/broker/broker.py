@@ -83,7 +83,7 @@ class Broker:
         tasks = [self.turn.run, self.turn.limit_gathering, self._scanner.supervise]
         tasks += self._checkpoints.run, self._spiller.run, self.budget.watch
         for committer in (self._durable, self._ephemeral):
-            self.turn.commit_with(committer.end_turn)
+            self.turn.commit_with(committer)
             tasks.append(committer.run)
         for task in [*tasks, *([self._background.run] if self._background else [])]:
             self._nursery.start_soon(task)

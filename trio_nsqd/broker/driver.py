@@ -111,10 +111,10 @@ class ChannelDriver:
             self._dirty = True
             self._topic.channel_changed(self)
 
-    def advance(self, now: Instant) -> None:
-        """The turn's call."""
+    def advance(self, now: Instant) -> bool:
+        """The turn's call. True if it delivered anything."""
         channel = self._channel
-        for lease in channel.advance(now):
+        for lease in (leases := channel.advance(now)):
             self._subscribers[lease.consumer].mailbox.put(lease)
         if self._bounded:
             self._trim(now)
@@ -124,6 +124,7 @@ class ChannelDriver:
             self._alarm.set(channel.next_deadline)
         if self._reading:
             self._reading = not self._reader.rest(done=False)
+        return bool(leases)
 
     def _trim(self, now: Instant) -> None:
         if not self.durable and self._channel.depth > self._options.mem_queue_size:

@@ -20,9 +20,17 @@ _LONGEST_TURN = 0.005  # of reading, and again of advancing, before other tasks 
 
 
 class Advanced(Protocol):
-    def advance(self, now: Instant) -> None: ...
+    def advance(self, now: Instant) -> bool:
+        """True if it gave a pump work."""
 
     def would_gain_by_waiting(self) -> bool: ...
+
+
+class Committing(Protocol):
+    task_has_work: bool
+
+    def end_turn(self) -> bool:
+        """True if its task should run before the next turn."""
 
 
 class Turn:
@@ -30,7 +38,7 @@ class Turn:
 
     def __init__(self, clock: Clock, fuse: Fuse) -> None:
         self._clock, self._seconds, self._fuse = clock, clock.seconds, fuse
-        self._commits: list[Callable[[], bool]] = []
+        self._committers: list[Committing] = []
         self._due: dict[Advanced, None] = {}
         self._gathering: dict[Advanced, None] = {}
         self._began = self._gathered_by = self._shared_at = 0.0
@@ -41,9 +49,8 @@ class Turn:
     def judge_load_by(self, is_busy: Callable[[], bool]) -> None:
         self._is_busy = is_busy
 
-    def commit_with(self, commit: Callable[[], bool]) -> None:
-        """`commit` says whether it has left work to a task."""
-        self._commits.append(commit)
+    def commit_with(self, committer: Committing) -> None:
+        self._committers.append(committer)
 
     def want(self) -> None:
         """See that a turn ends soon."""
@@ -73,11 +80,12 @@ class Turn:
         self._open, self._saturated, shares = True, saturated, self._fuse.blown
         try:
             if not shares:
-                for commit in self._commits:
-                    shares |= commit()
+                committing = False
+                for committer in self._committers:
+                    shares |= committer.end_turn()
+                    committing |= committer.task_has_work
                 if self._due or self._gathering:
-                    self._advance(committing=shares)
-                    shares = True
+                    shares |= self._advance(committing=committing)
         except Exception as error:
             self._fuse.blow(error)
             shares = True
@@ -87,7 +95,8 @@ class Turn:
             return True
         return False
 
-    def _advance(self, *, committing: bool) -> None:
+    def _advance(self, *, committing: bool) -> bool:
+        """True if it gave another task work."""
         now, gathering = self._clock.read(), self._gathering
         due, self._due = self._due, {}
         if not gathering:
@@ -97,19 +106,20 @@ class Turn:
         if not (may_wait := busy and now.seconds < self._gathered_by):
             due |= gathering
             gathering.clear()
-        channels, stop_at = iter(due), now.seconds + _LONGEST_TURN
+        channels, delivered, stop_at = iter(due), False, now.seconds + _LONGEST_TURN
         for channel in channels:
             if may_wait and channel.would_gain_by_waiting():
                 gathering[channel] = None
                 continue
             gathering.pop(channel, None)
-            channel.advance(now)
+            delivered |= channel.advance(now)
             if self._seconds() > stop_at:
                 self._due = dict.fromkeys(channels) | self._due
         if self._due:
             self._wanted.ring()
         elif gathering and not self._saturated:
             self._waiting_for_sync.ring()
+        return delivered or bool(self._due)
 
     async def limit_gathering(self) -> None:
         """However long a sync takes."""

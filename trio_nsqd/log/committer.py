@@ -113,7 +113,7 @@ class Committer:
         self._writing: dict[Log, _Staged] = {}
         self._commit = Commit()
         self._weight = self._charged = 0  # of what is staged, and how much of that the budget knows of
-        self._task_has_work = False
+        self.task_has_work = False
         self._work, self._idle = Wakeup(), Wakeup()
         self._rendezvous = Rendezvous()
 
@@ -159,15 +159,15 @@ class Committer:
         return sum(staged.size + sum(load.size for load in staged.loads) for staged in shares)
 
     def end_turn(self) -> bool:
-        """Commit what is staged: here and now if that takes no waiting, and else in the task. True if that has work."""
+        """Commit what is staged: here and now if that takes no waiting, and else in the task. True if that should run."""
         if self._weight != self._charged:
-            if not (self._task_has_work or self._takes_waiting()):
+            if not (self.task_has_work or self._takes_waiting()):
                 self._commit_now()
             else:
                 self._budget.stage(self._weight - self._charged)
-                self._charged, self._task_has_work = self._weight, True
+                self._charged, self.task_has_work = self._weight, True
                 self._work.ring()
-        return self._task_has_work
+        return self.task_has_work and (bool(self._writing) or not self._rendezvous.lacks(self._commit._watchers))
 
     def _takes_waiting(self) -> bool:
         return self._sink.syncs or self._weight > _HEAVY or not self._sink.is_ready()
@@ -195,14 +195,14 @@ class Committer:
     async def run(self) -> None:
         while True:
             await self._work.wait()
-            self._task_has_work = True  # that ring may be an old one, from while the last commit ran
+            self.task_has_work = True  # that ring may be an old one, from while the last commit ran
             while self._staged:
                 if self._takes_waiting():
                     await self._rendezvous.wait(self._commit._watchers, self._work)
                     await self._commit_slowly()
                 else:  # or steady publishers, who always stage more during a wait, would keep it on the slow way
                     self._commit_now()
-            self._task_has_work = False
+            self.task_has_work = False
             self._idle.ring()
 
     async def _commit_slowly(self) -> None:
@@ -280,5 +280,5 @@ class Committer:
     async def close(self) -> None:
         """Finish what is staged."""
         self.end_turn()
-        while self._task_has_work:
+        while self.task_has_work:
             await self._idle.wait()

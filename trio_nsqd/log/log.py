@@ -186,7 +186,7 @@ class Log:
 
 def _blocks(bodies: list[Bytes], size: int, block_size: int) -> Iterator[tuple[list[Bytes], list[int]]]:
     """Each block's bodies and their sizes. Split by count, as if all were alike, and again where that was far off."""
-    step = max(len(bodies) * block_size // (size + HEAD_SIZE * len(bodies)), 1)
+    step = -(-len(bodies) // max((size + HEAD_SIZE * len(bodies)) // block_size, 1))
     for at in range(0, len(bodies), step):
         part = bodies[at : at + step]
         part_size = sum(sizes := [*map(len, part)])

@@ -26,9 +26,13 @@ class Rendezvous:
         self._expected = 0 if self._skip else publishers
         self._until = trio.current_time() + min(sync_seconds, _LONGEST)
 
+    def lacks(self, present: Sized) -> bool:
+        """Whether `wait` would."""
+        return len(present) < self._expected and trio.current_time() < self._until
+
     async def wait(self, present: Sized, arrival: Wakeup) -> None:
         """Until those expected are `present`, if that is soon. `arrival` is rung as they come."""
-        if len(present) >= self._expected or trio.current_time() >= self._until:
+        if not self.lacks(present):
             return
         with trio.move_on_at(self._until):
             while len(present) < self._expected:
