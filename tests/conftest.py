@@ -32,8 +32,7 @@ def pytest_xdist_auto_num_workers():
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or each full collection would go through every module and test
-    gc.set_threshold(20_000)
+    gc.set_threshold(20_000)  # a full collection goes through every module and test
 
 
 def pytest_itemcollected(item):

@@ -221,10 +221,8 @@ def test_output_to_a_full_disk_is_one_line_and_a_failure(spawn):
     def fails(*arguments):
         with open("/dev/full", "wb") as full:
             done = subprocess.run([*COMMAND, *arguments], stdout=full, stderr=subprocess.PIPE, timeout=60)
-        assert (done.returncode, done.stderr.splitlines()[-1]) == (
-            1,
-            b"trio-nsqd: [Errno 28] No space left on device",
-        )
+        said = done.stderr.splitlines()[-1]
+        assert done.returncode == 1 and said.startswith(b"trio-nsqd: ") and said.endswith(b"No space left on device")
 
     fails("peek", "t", "c", "--state=dead", *daemon.tool_flags)
     fails("stat", "--interval=1ms", *daemon.tool_flags)

@@ -159,7 +159,7 @@ class Committer:
         return sum(staged.size + sum(load.size for load in staged.loads) for staged in shares)
 
     def end_turn(self) -> bool:
-        """Commit what is staged: here and now if that takes no waiting, and else in the task. True if that should run."""
+        """Commit what is staged: now if that takes no waiting, and else in the task. True if the task should run."""
         if self._weight != self._charged:
             if not (self.task_has_work or self._takes_waiting()):
                 self._commit_now()
