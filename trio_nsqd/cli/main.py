@@ -1,5 +1,6 @@
 """The entry point, and the table of commands."""
 
+import gc
 import inspect
 import io
 import os
@@ -77,6 +78,7 @@ def _fail(reason: object, status: int) -> NoReturn:
 
 
 def main() -> None:
+    gc.freeze()  # else collecting the imported modules at exit takes a tenth of a short command's time
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a message body must not crash an ASCII terminal
     try:
