@@ -13,16 +13,17 @@ SECTOR = 64  # small, so that small records tear
 
 
 class File(bytearray):
-    """The bytes are the page cache's. `durable` is the platter's, and `dirty` the sectors in between."""
+    """The bytes are the page cache's. `durable` is the platter's, and `dirty` the ranges of sectors in between."""
 
     def __init__(self, data=b""):
         super().__init__(data)
-        self.durable, self.dirty = bytearray(data), set()
+        self.durable, self.dirty = bytearray(data), []
 
-    def flush(self, sectors, length):
+    def flush(self, ranges, length):
         self.durable += bytes(max(length - len(self.durable), 0))
-        for start in (sector * SECTOR for sector in sectors):
-            part = self[start : min(start + SECTOR, len(self.durable))]
+        for sectors in ranges:
+            start = sectors.start * SECTOR
+            part = self[start : min(sectors.stop * SECTOR, len(self.durable))]
             self.durable[start : start + len(part)] = part
 
 
@@ -82,7 +83,7 @@ class FakeDisk(Disk):
             file += bytes(max(offset - len(file), 0))
             file[offset : offset + len(data)] = data
             if name != "ballast":  # large, and nobody reads it
-                file.dirty.update(range(offset // SECTOR, -(-(offset + len(data)) // SECTOR)))
+                file.dirty.append(range(offset // SECTOR, -(-(offset + len(data)) // SECTOR)))
 
     def read(self, name, offset, size, *, wait=True):
         if not wait and self.rng.random() >= self.cached:
@@ -97,7 +98,7 @@ class FakeDisk(Disk):
             self._note("sync", name)
             file.flush(file.dirty, len(file))
         finally:
-            file.dirty = set()  # as in Linux, pages count as clean even if writing them failed
+            file.dirty = []  # as in Linux, pages count as clean even if writing them failed
 
     def sync_folder(self):
         self._note("sync_folder")
@@ -167,7 +168,8 @@ class FakeDisk(Disk):
             if file is not None:
                 share = rng.choice([0, 0.5, 0.9, 1])
                 length = rng.choice([len(file), rng.randint(min(len(file.durable), len(file)), len(file))])
-                file.flush([sector for sector in sorted(file.dirty) if rng.random() < share], length)
+                sectors = sorted(set().union(*file.dirty))
+                file.flush([range(sector, sector + 1) for sector in sectors if rng.random() < share], length)
                 image.files[name] = File(file.durable)
         image._durable_names, image._name_changes = dict(image.files), []
         return image

@@ -16,7 +16,7 @@ from .test_repair import folder, repair_and_start, resume, spoil_row  # noqa: F4
 
 REPEAT = "OK REPEAT"
 C = "topic=t&channel=c"
-HOUR = 3_600_000
+LATER = 900_000  # ms, which is past the default key window
 
 
 async def pub(rig, key, body=b"m", query="", path="/pub", topic="t"):
@@ -274,8 +274,8 @@ async def test_a_client_that_did_not_ask_sees_no_change(rig, command):
 
 async def test_a_reminder_is_cancelled_and_rescheduled(rig, restart):
     await rig.create("t", "c", "d")
-    await pub(rig, "k", b"old", f"defer={HOUR}")
-    await pub(rig, "other", b"other", f"defer={HOUR}")
+    await pub(rig, "k", b"old", f"defer={LATER}")
+    await pub(rig, "other", b"other", f"defer={LATER}")
     assert await cancel(rig, "k") == (2, 0)
     assert (await rig.channel())["dropped"] == {"cancelled": 1}
     await restart()
@@ -283,7 +283,7 @@ async def test_a_reminder_is_cancelled_and_rescheduled(rig, restart):
     assert await pub(rig, "k", b"new", "defer=1000")
     await restart()
     assert not await pub(rig, "k")
-    await trio.sleep(3601)
+    await trio.sleep(901)
     assert await drained(rig) == await drained(rig, "d") == [b"new", b"other"]
 
 
@@ -336,7 +336,7 @@ async def test_a_cancel_reaches_what_the_topic_has_not_handed_off(rig, restart, 
     assert await drained(rig) == [b"1.", b"3."]
 
 
-@pytest.mark.parametrize("defer", [0, 1000, HOUR])
+@pytest.mark.parametrize("defer", [0, 1000, LATER])
 async def test_a_replay_does_not_undo_a_cancel(rig, restart, defer):
     await rig.create("t", "c")
     await rig.ok("POST /topic/config?topic=t&retain=10m")
@@ -411,7 +411,7 @@ async def fill(rig):
     await drained(rig)
     await pub(rig, "batch", b"a\nb", path="/mpub")
     await rig.publish([b"unkeyed"])
-    await pub(rig, "reminder", b"later", f"defer={HOUR}")
+    await pub(rig, "reminder", b"later", f"defer={LATER}")
     await pub(rig, "waiting", topic="u")
 
 
@@ -419,9 +419,9 @@ async def check_arrived(rig):
     assert [await pub(rig, key) for key in ("finished", "batch", "reminder")] == [False] * 3
     assert [await cancel(rig, key) for key in ("finished", "batch")] == [(0, 1), (2, 0)]
     assert await cancel(rig, "waiting", "u") == (1, 0)
-    await trio.sleep(3000)
+    await trio.sleep(800)
     assert await cancel(rig, "reminder") == (1, 0)
-    await trio.sleep(1000)
+    await trio.sleep(200)
     assert await drained(rig) == [b"unkeyed"]
 
 
