@@ -92,7 +92,7 @@ class _NoTurns:
     def _nothing(self, *_):
         return False
 
-    begin = is_long = note_input = _nothing
+    begin = is_long = judge_load_by = note_input = _nothing
 
     def end(self, saturated):
         return True
