@@ -4,10 +4,13 @@ import pytest
 import trio
 
 from trio_nsqd.log import cache
+from trio_nsqd.log.batch import Batch
 from trio_nsqd.log.block import BLOCK_SIZE
+from trio_nsqd.log.journal_file import JournalFile
 from trio_nsqd.state.database import Database
 
 from . import wire
+from .fake_disk import FakeDisk
 
 
 @pytest.fixture
@@ -166,3 +169,19 @@ async def test_one_dead_letter_is_found_by_its_id_in_a_few_reads(idle_rig):
         await rig.ok(f"POST /channel/dead/requeue?topic=t&channel=c&id={ids[index]}")
         assert rig.disk.bytes_read < 32 * BLOCK_SIZE  # of over 500
         assert wire.bodies(await rig.drain()) == wire.numbered(1, 400, index)
+
+
+@pytest.mark.parametrize("count", [1, 15, 16, 128, 129, 143, 144, 400])
+def test_a_record_of_many_batches_is_packed_in_slices_and_reads_back_whole(count):
+    batches = [Batch(1, "t", number, number, number, 0, [1], [], b"frame %d" % number) for number in range(count)]
+    disk, file, chunks = FakeDisk(), JournalFile(1), []
+
+    def pack():
+        chunks.extend((yield from file.encode(batches, count)))
+
+    assert len([*pack()]) == (count - 1) // 128
+    disk.create(file.name)
+    disk.write(file.name, file.size, chunks)
+    file.size += sum(map(len, chunks))
+    (replayed,) = file.replay(disk, 0, closed=False)
+    assert [batch.frames for batch in replayed] == [batch.frames for batch in batches]

@@ -113,7 +113,7 @@ def half_a_command_recovered(monkeypatch):
     def piecemeal(self, batches, count):
         size, records = self.size, []
         for batch in batches:
-            records.append(b"".join(encode(self, [batch], len(batch.sizes))))
+            records.append(b"".join((yield from encode(self, [batch], len(batch.sizes)))))
             self.size += len(records[-1])
         self.size = size
         return [records[0], b"".join(records[1:])]

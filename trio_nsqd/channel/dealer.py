@@ -14,7 +14,8 @@ from trio_nsqd.model.run import Gap, Run
 from trio_nsqd.protocol.frames import HEAD_SIZE, MAX_ATTEMPTS, Bytes
 
 _MOST_RUNS = 32  # read for one turn of held messages
-_EFFORT = 256  # for one deal: each turn costs one, as does each run read and each 16 KiB
+_EFFORT = 256  # for one deal: each turn costs one, as does each 16 KiB
+_READ_EFFORT = 4  # of finding a held message's run, which may take a system call
 _FULL_COUNT, _FULL_BYTES = 1024, 192 << 10  # a share this large gains nothing by gathering more
 
 
@@ -118,7 +119,7 @@ class Dealer:
                 continue
             position = position_of(entry)
             if not (run and run.first <= position < run.end):
-                self._effort -= 1
+                self._effort -= _READ_EFFORT
                 if not (run := self._read(position)):
                     arrived = False
                     break

@@ -2,6 +2,8 @@
 
 import msgspec
 
+BATCHES_AT_ONCE = 128  # to frame or pack more would stall the event loop
+
 
 class Batch(msgspec.Struct, array_like=True, gc=False):
     """It is stored as MessagePack, so the order of these fields is part of the format."""

@@ -9,7 +9,7 @@ from trio_nsqd.budget import Budget
 from trio_nsqd.clock import Clock
 from trio_nsqd.disk.disk import Disk
 from trio_nsqd.disk.health import Health
-from trio_nsqd.log.batch import Batch
+from trio_nsqd.log.batch import BATCHES_AT_ONCE, Batch
 from trio_nsqd.log.loaded import LoadedBatch, Parcel
 from trio_nsqd.log.log import Log
 from trio_nsqd.log.rendezvous import Rendezvous
@@ -21,7 +21,6 @@ from trio_nsqd.wakeup import Wakeup
 
 MESSAGE_WEIGHT = 100  # what a message costs beyond its body, in memory or on disk, as so many bytes
 _HEAVY = 4 << 20  # to frame and write more than this at once would stall the event loop
-_BATCHES_AT_ONCE = 128
 
 Committed = Callable[[int, int, int], None]  # hears of positions and their bytes, once their OK is due and no sooner
 
@@ -99,6 +98,13 @@ class _Staged(msgspec.Struct, gc=False):
     batches: list[Batch] = []
     loads: tuple[_Load, ...] = ()  # they follow the bodies
     keyed: _Keyed | None = None
+
+
+def _dues(delays: list[int], timestamp: int) -> list[int]:
+    """In wall-clock ms. Equal delays share one number, since making a million would stall the event loop."""
+    start = -(-timestamp // 1_000_000)
+    due_after = {delay: start + delay for delay in set(delays)}
+    return [*map(due_after.__getitem__, delays)]
 
 
 class Committer:
@@ -231,11 +237,11 @@ class Committer:
         timestamp, count = now.wall_ns, 0
         batches: list[Batch] = []
         for log, staged in self._writing.items():
-            dues = staged.delays and [*map((-(-timestamp // 1_000_000)).__add__, staged.delays)]
+            dues = staged.delays and _dues(staged.delays, timestamp)
             for batch in log.prepare(staged.bodies, staged.size, dues, timestamp) if staged.bodies else ():
                 staged.batches.append(batch)
                 batches.append(batch)
-                if not len(batches) % _BATCHES_AT_ONCE:
+                if not len(batches) % BATCHES_AT_ONCE:
                     yield
             count += len(staged.bodies)
             if staged.keyed:
@@ -247,7 +253,7 @@ class Committer:
                 count += len(load.parcel.bodies)
                 yield
             staged.bodies.clear()  # the frames have them now
-        self._sink.encode(batches, count)
+        yield from self._sink.encode(batches, count)
 
     def _succeed(self, commit: Commit, now: Instant) -> None:
         written, self._writing = self._writing, {}

@@ -144,7 +144,7 @@ class Journal:
     def write(self, part: Part, chunks: list[Bytes]) -> tuple[int, int]:
         """Blocks, for a sync too if OKs wait for one. Returns the file's new size and length."""
         file, disk, started = part.file, self._disk, time.perf_counter()
-        size = file.size + len(chunks[0]) + len(chunks[1])
+        size = file.size + sum(map(len, chunks))
         # A sync is twice as quick if the file does not grow, so it grows in strides.
         strides = self._synced and size + len(END_MARK) > file.length and size - file.size < _SMALL_WRITE
         chunks.append(_ZEROS[: max(min(size, self._limit // 8), len(END_MARK))] if strides else END_MARK)
@@ -158,7 +158,7 @@ class Journal:
             with suppress(OSError):
                 disk.write(file.name, file.size, [END_MARK])
             raise
-        return size, max(file.length, size + len(chunks[2]))
+        return size, max(file.length, size + len(chunks[-1]))
 
     def end(self, part: Part, extent: tuple[int, int], logs: Iterable[Log], batches: int, now: float) -> None:
         """The batches are in their logs."""

@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Self
 
 import attrs
 import msgspec
 
 from trio_nsqd.disk.disk import Disk
-from trio_nsqd.log.batch import Batch
+from trio_nsqd.log.batch import BATCHES_AT_ONCE, Batch
 from trio_nsqd.log.loaded import LoadedBatch
 from trio_nsqd.log.records import HEADER_SIZE, LONGEST_WINDOW, PREFIX, RecordFile, new_salt
 from trio_nsqd.protocol.frames import Bytes
@@ -19,6 +19,7 @@ _COUNT_SIZE = 4
 # This follows each write, and the next overwrites it. So old bytes in a reused file never look like a torn record.
 END_MARK = bytes(PREFIX.size)
 
+_ARRAY = b"\xdd"  # MessagePack's tag for an array whose length follows in four bytes
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[LoadedBatch]).decode
 
@@ -62,10 +63,16 @@ class JournalFile(RecordFile):
         match = _NAME.fullmatch(name)
         return cls(int(match[1]), int(match[2], 16), length) if match else None
 
-    def encode(self, batches: list[Batch], count: int) -> list[Bytes]:
-        """The two chunks of the next record."""
-        body = _encode(batches)
-        return [self.head(self.size, count.to_bytes(_COUNT_SIZE, "little"), body), body]
+    def encode(self, batches: list[Batch], count: int) -> Generator[None, None, list[Bytes]]:
+        """Returns the chunks of the next record. It yields wherever other tasks may have a turn."""
+        items = []
+        for at in range(0, len(batches), BATCHES_AT_ONCE):
+            if at:
+                yield
+            some = batches[at : at + BATCHES_AT_ONCE]
+            items.append(memoryview(_encode(some))[1 if len(some) < 16 else 3 :])  # without that array's own head
+        fields = count.to_bytes(_COUNT_SIZE, "little") + _ARRAY + len(batches).to_bytes(4)
+        return [self.head(self.size, fields, *items), *items]
 
     def resize(self, size: int, length: int) -> None:
         self.size, self.length = size, length

@@ -48,11 +48,12 @@ class RecordFile:
         magic, version, name = _HEADER.unpack(data)
         return (version, name.rstrip(b"\0").decode("latin-1")) if magic == _MAGIC else None
 
-    def head(self, offset: int, fields: bytes, body: Bytes) -> bytes:
+    def head(self, offset: int, fields: bytes, *body: Bytes) -> bytes:
         """What must precede `body` to make a record of `fields` and `body` at that offset."""
-        summed = (PREFIX.size + len(fields) + len(body)).to_bytes(4, "little") + fields
+        summed = (PREFIX.size + len(fields) + sum(map(len, body))).to_bytes(4, "little") + fields
         checksum = xxh3_64(summed, self._salt ^ offset)
-        checksum.update(body)
+        for chunk in body:
+            checksum.update(chunk)
         return self.marker + checksum.intdigest().to_bytes(8, "little") + summed
 
     def records(self, disk: Disk, offset: int, stop: int, window: int, wait: bool = True) -> Iterator[Record]:

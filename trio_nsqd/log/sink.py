@@ -25,8 +25,9 @@ class Sink:
     def begin(self, weight: int) -> None:
         pass
 
-    def encode(self, batches: list[Batch], count: int) -> None:
-        pass
+    def encode(self, batches: list[Batch], count: int) -> Iterable[None]:
+        """It yields wherever other tasks may have a turn."""
+        return ()
 
     def write(self) -> None:
         """It may run on a thread. Raises OSError."""
@@ -59,8 +60,9 @@ class JournalSink(Sink):
         self._health.spend(weight)
         self._part = self._journal.begin()
 
-    def encode(self, batches: list[Batch], count: int) -> None:
-        self._record, self._batches, self._count = self._part.file.encode(batches, count), len(batches), count
+    def encode(self, batches: list[Batch], count: int) -> Iterable[None]:
+        self._batches, self._count = len(batches), count
+        self._record = yield from self._part.file.encode(batches, count)
 
     def write(self) -> None:
         record, self._record = self._record, []

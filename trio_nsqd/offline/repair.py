@@ -110,7 +110,7 @@ def _replace_database(disk: Disk, changes: rows.Changes) -> None:
     try:
         with closing(Database(disk, _NEW_DATABASE)) as new:
             new.prepare()
-            new.write(codec.encode(changes))
+            new.write(dict(codec.encode(changes)))
     except sqlite3.Error as error:
         raise StartupError(f"cannot write a new state database: {error}") from None
     for name in (database.NAME, f"{database.NAME}-journal"):

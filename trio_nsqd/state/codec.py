@@ -1,6 +1,7 @@
 """Rows to bytes and back. Each row is JSON, but for pages."""
 
 import struct
+from collections.abc import Iterator
 
 import attrs
 import msgspec
@@ -19,8 +20,8 @@ class State:
     orphans: list[str]  # the keys of rows whose topic or channel has none
 
 
-def encode(changes: rows.Changes) -> dict[str, bytes | None]:
-    return {key: None if row is None else encode_row(row) for key, row in changes.items()}
+def encode(changes: rows.Changes) -> Iterator[tuple[str, bytes | None]]:
+    return ((key, None if row is None else encode_row(row)) for key, row in changes.items())
 
 
 def encode_row(row: rows.Row) -> bytes:

@@ -1,6 +1,7 @@
 """Writing checkpoints."""
 
 import sqlite3
+import time
 from collections.abc import Callable
 
 from trio_nsqd.disk.health import Health
@@ -8,6 +9,8 @@ from trio_nsqd.model.rows import Changes
 from trio_nsqd.state import codec
 from trio_nsqd.state.database import Database
 from trio_nsqd.state.stamp import Stamp
+
+_ROWS_BETWEEN_PAUSES = 16
 
 
 class Saver:
@@ -22,7 +25,10 @@ class Saver:
 
     def save(self, changes: Changes, generation: int) -> None:
         """One transaction. If it fails, its changes go out with the next."""
-        self._unwritten |= codec.encode(changes)
+        for done, (key, data) in enumerate(codec.encode(changes), 1):
+            self._unwritten[key] = data
+            if not done % _ROWS_BETWEEN_PAUSES:
+                time.sleep(0)  # lets go of the GIL, or the event loop would wait 5 ms for it after each system call
         self._with_room(lambda: self._database.write(self._unwritten))
         self._unwritten = {}
         self._stamp.advance(generation)
