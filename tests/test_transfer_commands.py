@@ -106,7 +106,8 @@ def test_a_move_survives_a_kill(spawn, tmp_path, victim):
         {"source": source, "target": target}[victim].start()
     assert run("move", f"--to={target.http}", *source.tool_flags)[0] == 0
     arrived = bodies(target)
-    assert bodies(source) == [] and set(arrived) == set(sent) and len(arrived) < len(sent) + 3000
+    assert bodies(source) == [] and set(arrived) == set(sent)
+    assert (len(arrived) - len(sent)) * 2000 < 8 << 20  # three pages of about 2 MB can be stored and not yet released
 
 
 def test_a_move_waits_for_what_is_in_flight_but_not_for_ever(spawn, tmp_path):
