@@ -3,6 +3,7 @@
 It covers commands that are still arriving, publishes that wait for the disk, and HTTP replies that wait to be read.
 """
 
+import ctypes
 from collections.abc import Callable
 
 import trio
@@ -13,6 +14,7 @@ LIMIT = 32 << 20
 SMALL = 16 << 10  # a client may always hold this much, so that small exchanges never wait
 _LARGE_READ = 256 << 10
 _LOOK_EVERY, _LOOKS = 0.25, 4  # a client that stalls for this long while others wait is dropped
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it, or needs it
 
 
 class Budget:
@@ -61,15 +63,17 @@ class Budget:
             self._review()
 
     async def watch(self) -> None:
-        """Drop clients that hold memory and get nowhere, while others wait for it."""
+        """Drop clients that hold memory and get nowhere, while others wait for it. Then give back what is free."""
         while True:
             await self._pressure.wait()
-            while self._waiters:
+            while self._waiters or self._staged + self._claimed > LIMIT // 4:
                 await trio.sleep(_LOOK_EVERY)
                 if self._waiters and self._staged < LIMIT // 2:  # else it is the disk that all are waiting for
                     for claim in [*self._holders]:
                         if claim not in self._waiters:
                             claim._look()
+            if _malloc_trim:
+                _malloc_trim(0)
 
 
 class Claim:
