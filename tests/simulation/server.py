@@ -199,12 +199,22 @@ class Server:
             if rng.random() < 0.25:
                 await mishap()
         rig.disk.before = self._on_disk_call
-        await rig.start()
+        await self._start()
         self._old_databases.append(database)
         torn = rig.node.broker.dropped["torn"]
         assert self._may_be_torn or not torn, "a log that was left whole is said to be torn"
         self.tally["starts that found a torn write"] += bool(torn)
         self._may_be_torn = bool(torn)  # it is found again until a checkpoint has passed it
+
+    async def _start(self):
+        """A crash image keeps a full disk full. With the ballast spent too, a start is refused and loses nothing."""
+        try:
+            await self.rig.start()
+        except StartupError as error:
+            assert self.rig.disk.free() < 0 and "cannot write to the data folder" in str(error), error
+            self.tally["starts refused on a full disk"] += 1
+            self.make_room()
+            await self.rig.start()
 
     async def _restore_an_old_database(self):
         if self._old_databases:
