@@ -191,6 +191,24 @@ async def test_a_seek_passes_nothing_because_of_a_load(rig, offsets):
         assert {b"before", b"after"} <= recent <= {*wire.bodies(await rig.drain("t", channel))}
 
 
+@pytest.mark.parametrize("finished", [False, True])
+async def test_a_replay_reaches_what_was_loaded_past_a_paused_topics_backlog(rig, finished):
+    await rig.create("t", "c", "d")
+    await rig.ok("POST /topic/config?topic=t&retain=1h")
+    await rig.publish([b"before"])
+    await rig.drain("t", "c")
+    await rig.ok("POST /topic/pause?topic=t")
+    await rig.publish([b"withheld"])
+    await rig.ok("POST /load", lines(message("ours", c="ready")))
+    await rig.ok("POST /load", lines(message("theirs", d="ready")))
+    if finished:
+        await rig.drain("t", "c")
+    assert (await rig.ok(f"POST /channel/seek?{C}&to=earliest"))["replayed"] == 1 + finished
+    assert wire.bodies(await rig.drain("t", "c")) == [b"before", b"ours"]
+    await rig.ok("POST /topic/unpause?topic=t")
+    assert wire.bodies(await rig.drain("t", "c")) == [b"withheld"]
+
+
 @pytest.mark.parametrize("kill", [False, True])
 async def test_an_old_message_has_its_whole_ttl(rig, kill):
     await rig.create("t", "c")

@@ -14,9 +14,16 @@ from trio_nsqd.log.search import Mark, first_since, mark_from
 from trio_nsqd.model import entries, spans
 from trio_nsqd.model.entries import DEFERRED, position_of, time_of
 from trio_nsqd.model.lanes import END, STARTS, Lanes
+from trio_nsqd.model.rows import Reserved
 from trio_nsqd.model.run import Run
+from trio_nsqd.model.spans import Span
 
 Target = int | Literal["earliest", "latest"]  # a time is wall-clock ns
+
+
+def _bytes_within(part: Reserved, some: list[Span]) -> int:
+    """As if its messages were all of one size."""
+    return part.bytes * spans.count(spans.clip(some, part.start, part.end)) // (part.end - part.start)
 
 
 @attrs.frozen
@@ -93,18 +100,20 @@ class Seek:
         return total
 
     def _offer(self, lane: int, mark: Mark, stop: Mark) -> Backlog:
-        """All between two marks that the topic has handed off, and that may be this channel's."""
+        """All between two marks that has left the topic, and that may be this channel's."""
         log, (start, bytes_before) = self.topic.logs[lane], mark
         withheld = Backlog() if self.channel.watching else self.topic.withheld(lane)
         end, bytes_to_end = min(stop, (withheld.start(log.end), log.bytes - withheld.bytes))
-        size = bytes_to_end - bytes_before
-        foreign = [part for part in self.topic.reserved if not part.is_for(self.channel.name)]
-        foreign += self.topic.cancelled_between(start, end)
-        for part in foreign:
-            size -= (
-                part.bytes * spans.count(spans.clip([(part.start, part.end)], start, end)) // (part.end - part.start)
-            )
-        return Backlog(spans.subtract([(start, end)], [(part.start, part.end) for part in foreign]), size)
+        given, size = ([(start, end)], bytes_to_end - bytes_before) if start < end else ([], 0)
+        foreign = [*self.topic.cancelled_between(start, stop[0])]
+        for part in self.topic.reserved:
+            if not part.is_for(self.channel.name):
+                foreign.append(part)
+            elif past := spans.clip([(part.start, part.end)], max(start, end), stop[0]):
+                given += past  # a load goes straight to its channels, past what a paused topic withholds
+                size += _bytes_within(part, past)
+        size -= sum(_bytes_within(part, given) for part in foreign)
+        return Backlog(spans.subtract(spans.merge(given), [(part.start, part.end) for part in foreign]), size)
 
     async def _skip_held(self, passed: Lanes[range]) -> int:
         """Skip ready messages that are surely older than the target: by position, or by when they became ready."""
