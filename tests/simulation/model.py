@@ -193,6 +193,10 @@ class Model:
                 claim.finished_at, claim.attempts, claim.not_before = None, 0, claim.message.due
         for topic in self.topics.values():
             for message in (*topic.waiting, *topic.handed_off):
+                if message.only and (message.stored_at or message.sent_at) > synced_until:
+                    # If it is lost, so is whose it was. Every channel counts its gap in the log, until that is read.
+                    gap = attrs.evolve(message, body=b"gap " + message.body, command=[], stored_at=None, only=None)
+                    self.publish(gap)
                 if message.stored_at is not None and message.stored_at > synced_until:
                     message.stored_at = message.id = None  # a retry under its key would store it anew
 
