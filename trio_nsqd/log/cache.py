@@ -23,7 +23,10 @@ class Cache:
     def _admit(self, run: Run | Gap, owner: "LogCache") -> None:
         self._order[run] = owner
         self._weight += _weight(run)
-        while self._weight > CAPACITY:
+        # Counted, so that it ends even if a bug has left the cache half changed, and the daemon is stopping for that.
+        for _ in range(len(self._order)):
+            if self._weight <= CAPACITY:
+                break
             oldest, owner = next(iter(self._order.items()))
             owner.discard(oldest.first, oldest.first + 1)
 
