@@ -41,10 +41,12 @@ def run_until_interrupted(command, lines, cwd, env):
 def test_examples(page, spawn, tmp_path):
     """Each `$` line runs against a daemon, in order. In its output, `...` stands for anything and `^C` for Ctrl-C."""
     daemon = spawn()
-    text = PAGES[page].replace("127.0.0.1:4150", daemon.tcp).replace("127.0.0.1:4151", daemon.http)
-    for port in (4251, 4351):  # further nodes
-        if f"127.0.0.1:{port}" in text:
-            text = text.replace(f"127.0.0.1:{port}", spawn(data=tmp_path / str(port)).http)
+    addresses = {"4150": daemon.tcp, "4151": daemon.http}
+    for port in ("4251", "4351"):  # further nodes
+        if f"127.0.0.1:{port}" in PAGES[page]:
+            addresses[port] = spawn(data=tmp_path / port).http
+    # In one pass, since a real port such as 41512 begins like one of these.
+    text = re.sub(r"127\.0\.0\.1:(\d+)", lambda found: addresses.get(found[1], found[0]), PAGES[page])
     if "$ jq" in text:
         program("jq")
     env = os.environ | {"TRIO_NSQD_NSQD_TCP_ADDRESS": daemon.tcp, "TRIO_NSQD_NSQD_HTTP_ADDRESS": daemon.http}
