@@ -65,10 +65,11 @@ class Retention:
         far: dict[int, int] = {}
         looked = 0
         for looked, entry in enumerate(held(self._passed, end), 1):
-            if looked > _EFFORT or (_is_undelivered(entry) and time_of(entry) <= now.ms + retain):
+            undelivered = _is_undelivered(entry)
+            if looked > _EFFORT or (undelivered and time_of(entry) <= now.ms + retain):
                 end = position_of(entry)
                 break
-            if _is_undelivered(entry):
+            if undelivered:
                 far[position_of(entry)] = entries.moved(entry, time_of(entry) + retain // _SAMPLES + 1000, DEFERRED)
         known = {*map(position_of, self._kept.between(self._passed, end))}
         self._kept.add([entry for position, entry in far.items() if position < end and position not in known], DEFERRED)
