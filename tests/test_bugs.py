@@ -16,8 +16,10 @@ from trio_nsqd.channel.lease import Lease
 from trio_nsqd.http import params
 from trio_nsqd.http.messages import Response
 from trio_nsqd.http.reader import RequestReader
+from trio_nsqd.log import cache
 from trio_nsqd.log.journal import Journal
 from trio_nsqd.log.log import Log
+from trio_nsqd.model.run import Gap
 from trio_nsqd.protocol import frames
 from trio_nsqd.protocol.parser import Parser
 
@@ -226,3 +228,19 @@ def test_a_process_that_meets_a_bug_fails_and_loses_nothing(spawn, tmp_path, ack
     assert not consumer.frames()
     assert "stopped by a bug in trio-nsqd" in buggy.log and "ZeroDivisionError" in buggy.log
     assert wire.bodies(spawn().drain()) == BODIES
+
+
+def test_eviction_ends_even_if_a_bug_has_left_the_cache_half_changed(monkeypatch):
+    """Else a read that ends while the daemon stops for that bug would hang it."""
+    share, calls = cache.LogCache(cache.Cache()), []
+    share.add(Gap(0, 1, ""))
+
+    def discard_nothing(start, end):
+        calls.append(start)
+        assert len(calls) < 10
+        return 0
+
+    monkeypatch.setattr(cache, "CAPACITY", 0)
+    monkeypatch.setattr(share, "discard", discard_nothing)
+    share.add(Gap(1, 2, ""))
+    assert calls == [1, 0, 0]

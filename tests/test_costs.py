@@ -7,7 +7,6 @@ from trio_nsqd.log import cache
 from trio_nsqd.log.batch import Batch
 from trio_nsqd.log.block import BLOCK_SIZE
 from trio_nsqd.log.journal_file import JournalFile
-from trio_nsqd.model.run import Gap
 from trio_nsqd.state.database import Database
 
 from . import wire
@@ -186,19 +185,3 @@ def test_a_record_of_many_batches_is_packed_in_slices_and_reads_back_whole(count
     file.size += sum(map(len, chunks))
     (replayed,) = file.replay(disk, 0, closed=False)
     assert [batch.frames for batch in replayed] == [batch.frames for batch in batches]
-
-
-def test_eviction_ends_even_if_a_bug_has_left_the_cache_half_changed(monkeypatch):
-    """Else a read that ends while the daemon stops for that bug would hang it."""
-    share, calls = cache.LogCache(cache.Cache()), []
-    share.add(Gap(0, 1, ""))
-
-    def discard_nothing(start, end):
-        calls.append(start)
-        assert len(calls) < 10
-        return 0
-
-    monkeypatch.setattr(cache, "CAPACITY", 0)
-    monkeypatch.setattr(share, "discard", discard_nothing)
-    share.add(Gap(1, 2, ""))
-    assert calls == [1, 0, 0]

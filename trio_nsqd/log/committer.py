@@ -16,6 +16,7 @@ from trio_nsqd.log.rendezvous import Rendezvous
 from trio_nsqd.log.sink import Sink
 from trio_nsqd.model.instant import Instant
 from trio_nsqd.model.keys import RECORD
+from trio_nsqd.model.standing import due_ms
 from trio_nsqd.protocol.frames import Bytes
 from trio_nsqd.wakeup import Wakeup
 
@@ -102,7 +103,7 @@ class _Staged(msgspec.Struct, gc=False):
 
 def _dues(delays: list[int], timestamp: int) -> list[int]:
     """In wall-clock ms. Equal delays share one number, since making a million would stall the event loop."""
-    start = -(-timestamp // 1_000_000)
+    start = due_ms(timestamp)
     due_after = {delay: start + delay for delay in set(delays)}
     return [*map(due_after.__getitem__, delays)]
 

@@ -28,7 +28,7 @@ class Saver:
         for done, (key, data) in enumerate(codec.encode(changes), 1):
             self._unwritten[key] = data
             if not done % _ROWS_BETWEEN_PAUSES:
-                time.sleep(0)  # lets go of the GIL, or the event loop would wait 5 ms for it after each system call
+                time.sleep(0)  # lets go of the GIL, or the event loop would wait for it after each system call
         self._with_room(lambda: self._database.write(self._unwritten))
         self._unwritten = {}
         self._stamp.advance(generation)
