@@ -340,4 +340,4 @@ def test_the_client_and_the_daemon_do_not_load_each_other():
         return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
 
     assert not loaded("trio_nsqd.client") & {"trio", "httpx", "sqlite3", "trio_nsqd.options", "trio_nsqd.daemon"}
-    assert "trio_nsqd.client" not in loaded("trio_nsqd.cli.main, trio_nsqd.cli.serve")
+    assert not loaded("trio_nsqd.cli.main, trio_nsqd.cli.serve") & {"trio_nsqd.client", "typer"}

@@ -5,7 +5,8 @@ import signal
 import attrs
 import pytest
 
-from trio_nsqd.cli.flags import UsageError, load_arguments
+from trio_nsqd.cli.errors import UsageError
+from trio_nsqd.cli.flags import load
 from trio_nsqd.options import StartupError
 
 from .process import eventually
@@ -64,7 +65,7 @@ async def test_a_bad_table_changes_nothing(rig):
 def test_a_bad_table_is_named(tmp_path, text, error):
     (tmp_path / "nsqd.cfg").write_text(text)
     with pytest.raises(UsageError) as caught:
-        load_arguments([f"--config={tmp_path}/nsqd.cfg"])
+        load([f"--config={tmp_path}/nsqd.cfg"])
     assert error in str(caught.value)
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from trio_nsqd.cli.flags import load_arguments
-from trio_nsqd.cli.main import COMMANDS
+from trio_nsqd.cli.commands import COMMANDS
+from trio_nsqd.cli.flags import load
 from trio_nsqd.http.routes import ROUTES
 from trio_nsqd.options import FLAGS
 from trio_nsqd.version import VERSION
@@ -67,7 +67,7 @@ def test_examples(page, spawn, tmp_path):
 def test_the_config_example_loads(tmp_path):
     (source,) = blocks(PAGES["configuration.md"], "toml")
     (tmp_path / "nsqd.cfg").write_text(source)
-    assert load_arguments([f"--config={tmp_path}/nsqd.cfg"]).max_attempts == tomllib.loads(source)["max_attempts"]
+    assert load([f"--config={tmp_path}/nsqd.cfg"]).max_attempts == tomllib.loads(source)["max_attempts"]
 
 
 def test_the_containers_variables_and_probes_work(tmp_path):

@@ -6,7 +6,8 @@ import attrs
 import pytest
 
 from trio_nsqd import values
-from trio_nsqd.cli.flags import UsageError, load_arguments
+from trio_nsqd.cli.errors import UsageError
+from trio_nsqd.cli.flags import load
 from trio_nsqd.options import FLAGS, Options, StartupError
 
 from .process import nsq_program, run
@@ -33,7 +34,7 @@ from .process import nsq_program, run
     ],
 )
 def test_go_spellings(line, name, value):
-    assert getattr(load_arguments(line.split()), name) == value
+    assert getattr(load(line.split()), name) == value
 
 
 @pytest.mark.parametrize(
@@ -50,7 +51,7 @@ def test_go_spellings(line, name, value):
 )
 def test_a_mistake_is_named(line, named):
     with pytest.raises(UsageError, match=re.escape(named)):
-        load_arguments(line.split())
+        load(line.split())
 
 
 CONFIG = """\
@@ -74,7 +75,7 @@ def test_a_flag_beats_a_variable_beats_the_file(tmp_path, monkeypatch, encoding,
     (tmp_path / "nsqd.cfg").write_text(CONFIG, encoding, newline=newline)
     monkeypatch.setenv("TRIO_NSQD_MAX_RDY_COUNT", "2")
     monkeypatch.setenv("TRIO_NSQD_NODE_ID", "6")
-    assert load_arguments(["-config", str(tmp_path / "nsqd.cfg"), "--node-id=7"]) == Options(
+    assert load(["-config", str(tmp_path / "nsqd.cfg"), "--node-id=7"]) == Options(
         node_id=7,
         max_rdy_count=2,
         lookupd_tcp_addresses=["127.0.0.1:4160"],
@@ -102,7 +103,7 @@ def test_a_flag_beats_a_variable_beats_the_file(tmp_path, monkeypatch, encoding,
 def test_a_bad_config_names_the_cause(tmp_path, content, error, named):
     (tmp_path / "nsqd.cfg").write_bytes(content)
     with pytest.raises(error, match=re.escape(named)):
-        load_arguments([f"--config={tmp_path}/nsqd.cfg"])
+        load([f"--config={tmp_path}/nsqd.cfg"])
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ def test_a_bad_config_names_the_cause(tmp_path, content, error, named):
     ],
 )
 def test_listeners_default_to_loopback_unless_others_must_reach_them(line, host):
-    options = load_arguments(line.split())
+    options = load(line.split())
     assert [options.listen_address(name) for name in ("tcp", "https")] == [f"{host}:4150", f"{host}:4152"]
 
 
@@ -131,6 +132,7 @@ def test_options_survive_being_copied():
 
 def test_exit_statuses_and_help():
     assert run("-bogus")[::2] == (2, "trio-nsqd: unknown flag --bogus\n")
+    assert "Did you mean 'peek'?" in run("pek")[2]
     version = rb"nsqd v1\.3\.0-[a-z]+ \(built w/[a-z0-9.]+\): trio-nsqd v[0-9.]+\n"
     assert re.fullmatch(version, run("-version")[1])
     status, text, _ = run("-h")

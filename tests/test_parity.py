@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from trio_nsqd.cli.flags import load_arguments
+from trio_nsqd.cli.flags import load
 
 from . import wire
 
@@ -65,7 +65,7 @@ class Conversation:
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 async def test_answers_as_nsqd_did(case, idle_rig):
-    idle_rig.options = load_arguments(case["flags"])
+    idle_rig.options = load(case["flags"])
     conversation = Conversation(await idle_rig.start())
     for step in case["steps"]:
         got, want = await conversation.perform(step), step.get("want")

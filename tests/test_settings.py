@@ -7,8 +7,9 @@ import subprocess
 
 import pytest
 
-from trio_nsqd.cli import serve
-from trio_nsqd.cli.flags import UsageError, load_arguments, variable
+from trio_nsqd.cli import flags, serve
+from trio_nsqd.cli.errors import UsageError
+from trio_nsqd.cli.flags import variable
 from trio_nsqd.options import FLAGS, Options
 
 from .process import COMMAND, eventually, run
@@ -16,7 +17,7 @@ from .process import COMMAND, eventually, run
 
 def load(*arguments, **environ):
     warnings = []
-    return load_arguments(arguments, warnings.append, environ), warnings
+    return flags.load(arguments, warnings.append, environ), warnings
 
 
 @pytest.mark.parametrize("name", ["TRIO_NSQD_AUTH_HTTP_ADDRESS", "TRIO_NSQD_AUTH_HTTP_ADDRESSES"])

@@ -12,8 +12,8 @@ import msgspec
 import trio
 
 from trio_nsqd import values
-from trio_nsqd.cli.flags import UsageError
-from trio_nsqd.cli.target import TIMEOUT, Target, ToolError, checked
+from trio_nsqd.cli.errors import ToolError, UsageError, checked
+from trio_nsqd.cli.target import TIMEOUT, Target
 
 
 class Refusal(ToolError):

@@ -12,8 +12,9 @@ import typer
 
 from trio_nsqd import values
 from trio_nsqd.cli.api import Api, Refusal
-from trio_nsqd.cli.flags import UsageError, variable
-from trio_nsqd.cli.target import TIMEOUT, Target, ToolError
+from trio_nsqd.cli.errors import ToolError, UsageError
+from trio_nsqd.cli.flags import variable
+from trio_nsqd.cli.target import TIMEOUT, Target
 from trio_nsqd.logger import printable
 
 T = TypeVar("T")

@@ -4,16 +4,16 @@ import difflib
 import os
 import re
 import tomllib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from inspect import Parameter
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import attrs
-import typer
 
 from trio_nsqd import values
+from trio_nsqd.cli.errors import UsageError
 from trio_nsqd.logger import logger
 from trio_nsqd.model.declared import parse_topics
 from trio_nsqd.options import DURATION, FLAGS, PERIOD, Flag, OptionError, Options, StartupError
@@ -27,10 +27,6 @@ _OTHER_VARIABLES = "config", "nsqd_tcp_address", "nsqd_http_address", "auth_secr
 _NEARLY = 0.8  # difflib's ratio. Kubernetes sets TRIO_NSQD_SERVICE_HOST and the like, which must stay below it
 
 Warn = Callable[[str], None]
-
-
-class UsageError(Exception):
-    """Exits with status 2."""
 
 
 class _Given(NamedTuple):
@@ -50,7 +46,7 @@ def _unknown(what: str, name: str, known: Iterable[str], dashes: str = "") -> Us
 
 
 def normalise(arguments: Sequence[str]) -> list[str]:
-    """Spell Go's `-flag value`, `-flag=value` and bare `--switch` as `--flag=value`, which typer takes."""
+    """Spell Go's `-flag value`, `-flag=value` and bare `--switch` as `--flag=value`."""
     result: list[str] = []
     rest = iter(arguments)
     for argument in rest:
@@ -77,25 +73,10 @@ def normalise(arguments: Sequence[str]) -> list[str]:
     return result
 
 
-def describe_default(name: str) -> str:
-    """As one would type it; empty if the help text has to explain."""
-    default = attrs.fields_dict(Options)[name].default
-    if isinstance(default, float):
-        return values.format_duration(default)
-    return str(default).lower() if isinstance(default, int | str) else ""
-
-
-def parameters() -> list[Parameter]:
-    """One for each option, for typer. They stay text, and unset unless given."""
-    result = []
-    for name, flag in FLAGS.items():
-        help = flag.help + (" May be repeated." if flag.kind.repeats else "")
-        option = typer.Option(f"--{flag.name}", help=help, metavar=flag.kind.metavar, show_default=False)
-        if default := describe_default(name):
-            option.help += f"  [default: {default}]"
-        kind: Any = list[str] | None if flag.kind.repeats else str | None
-        result.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]))
-    return result
+def config_path(normalised: Sequence[str]) -> str:
+    """What --config names, if anything."""
+    paths = (each.removeprefix("--config=") for each in reversed(normalised) if each.startswith("--config="))
+    return next(paths, "")
 
 
 def _from_config(flag: Flag, value: object) -> object:
@@ -159,15 +140,21 @@ def _read_variables(environ: Mapping[str, str], warn: Warn) -> dict[str, _Given]
     return given
 
 
-def _read_flags(flags: Mapping[str, object], warn: Warn) -> dict[str, _Given]:
-    given = {}
-    for name, flag in FLAGS.items():
-        value = flags.get(name)
-        if name in _WHOLE_NUMBERS and isinstance(value, str) and re.fullmatch("0+[1-7][0-7]+", value):
-            warn(f"--{flag.name}={value} starts with 0, so as in nsqd it is octal: {int(value, 8)}")
-            value = int(value, 8)
-        if value not in (None, []):
-            given[name] = _Given(f"--{flag.name}", value)
+def _read_flags(arguments: Iterable[str], warn: Warn) -> dict[str, _Given]:
+    """As in Go, the last value counts, unless the flag takes several."""
+    given, lists = {}, defaultdict[str, list[str]](list)
+    for argument in arguments:
+        source, _, text = argument.partition("=")
+        if not (name := _BY_NAME.get(source[2:])):
+            continue  # it is --config
+        value: object = text
+        if FLAGS[name].kind.repeats:
+            lists[name].append(text)
+            value = lists[name]
+        elif name in _WHOLE_NUMBERS and re.fullmatch("0+[1-7][0-7]+", text):
+            value = int(text, 8)
+            warn(f"{argument} starts with 0, so as in nsqd it is octal: {value}")
+        given[name] = _Given(source, value)
     return given
 
 
@@ -179,27 +166,15 @@ def _within_ceiling(flag: Flag, given: _Given, warn: Warn) -> object:
     return given.value
 
 
-def load(
-    flags: Mapping[str, object], config: str | None, warn: Warn, environ: Mapping[str, str] = os.environ
-) -> Options:
+def load(arguments: Sequence[str], warn: Warn = logger.warning, environ: Mapping[str, str] = os.environ) -> Options:
     """A flag beats a variable, which beats the config file. Raises UsageError or StartupError."""
-    config = config or environ.get(variable("config"))
-    given = (_read_config(config, warn) if config else {}) | _read_variables(environ, warn) | _read_flags(flags, warn)
+    arguments = normalise(arguments)
+    config = config_path(arguments) or environ.get(variable("config"))
+    given = _read_config(config, warn) if config else {}
+    given |= _read_variables(environ, warn) | _read_flags(arguments, warn)
     settings: dict[str, Any] = {name: each.value for name, each in given.items()}
     settings |= {name: _within_ceiling(FLAGS[name], given[name], warn) for name in given if name in FLAGS}
     try:
         return Options(**settings)
     except OptionError as error:
         raise UsageError(f"invalid value {error.value!r} for {given[error.name].source}: {error.reason}") from None
-
-
-def load_arguments(
-    arguments: Sequence[str], warn: Warn = logger.warning, environ: Mapping[str, str] = os.environ
-) -> Options:
-    """The same, from a command line that typer has not seen."""
-    flags: dict[str, Any] = {}
-    for argument in normalise(arguments):
-        flag, _, value = argument[2:].partition("=")
-        name = _BY_NAME.get(flag, flag)
-        flags[name] = [*flags.get(name, ()), value] if name in FLAGS and FLAGS[name].kind.repeats else value
-    return load(flags, flags.get("config"), warn, environ)

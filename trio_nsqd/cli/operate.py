@@ -16,9 +16,9 @@ import typer
 from trio_nsqd import values
 from trio_nsqd.cli.api import Api, Refusal, api_of
 from trio_nsqd.cli.cluster import Cluster, Lookupds
-from trio_nsqd.cli.flags import UsageError
+from trio_nsqd.cli.errors import ToolError, UsageError
 from trio_nsqd.cli.tail import for_terminal
-from trio_nsqd.cli.target import TIMEOUT, Target, ToolError, tool
+from trio_nsqd.cli.target import TIMEOUT, Target, tool
 
 TopicName = Annotated[str, typer.Argument(metavar="TOPIC")]
 ChannelName = Annotated[str, typer.Argument(metavar="CHANNEL")]

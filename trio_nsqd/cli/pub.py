@@ -15,13 +15,13 @@ import trio
 import typer
 
 from trio_nsqd import values
-from trio_nsqd.cli.flags import UsageError
+from trio_nsqd.cli.errors import ToolError, UsageError, checked
 from trio_nsqd.cli.progress import Progress, progress_bar, size_of_file
-from trio_nsqd.cli.target import Target, ToolError, checked, explaining_client_errors, tool, valid_name
+from trio_nsqd.cli.target import Target, explaining_client_errors, tool, valid_name
 from trio_nsqd.protocol import keys
 from trio_nsqd.protocol.replies import Features
 
-if TYPE_CHECKING:  # the daemon imports this module too, and has no use for the client
+if TYPE_CHECKING:  # every command imports this module, and most have no use for the client
     from trio_nsqd.client.publish import Publish
     from trio_nsqd.client.sender import Sender
 

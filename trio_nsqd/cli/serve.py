@@ -11,7 +11,8 @@ from contextlib import suppress
 
 import trio
 
-from trio_nsqd.cli.flags import UsageError, Warn
+from trio_nsqd.cli.errors import UsageError
+from trio_nsqd.cli.flags import Warn
 from trio_nsqd.daemon import Daemon, open_daemon
 from trio_nsqd.integrations import systemd
 from trio_nsqd.logger import log_to_stderr, logger

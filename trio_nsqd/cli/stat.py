@@ -12,7 +12,8 @@ import typer
 from trio_nsqd import values
 from trio_nsqd.cli.api import Api, api_of
 from trio_nsqd.cli.cluster import Answers, Cluster, Lookupds
-from trio_nsqd.cli.target import Target, checked, tool
+from trio_nsqd.cli.errors import checked
+from trio_nsqd.cli.target import Target, tool
 from trio_nsqd.logger import printable
 
 _COLUMNS = (

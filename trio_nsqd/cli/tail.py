@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Annotated
 import trio
 import typer
 
-from trio_nsqd.cli.target import Target, ToolError, checked, explaining_client_errors, tool, valid_name
+from trio_nsqd.cli.errors import ToolError, checked
+from trio_nsqd.cli.target import Target, explaining_client_errors, tool, valid_name
 from trio_nsqd.logger import printable
 
-if TYPE_CHECKING:  # the daemon imports this module too, and has no use for the client
+if TYPE_CHECKING:  # every command imports this module, and most have no use for the client
     from trio_nsqd.client import Consumer, Message
 
 _MOST_AHEAD = 10_000

@@ -13,17 +13,14 @@ import trio
 import typer
 
 from trio_nsqd import values
-from trio_nsqd.cli.flags import UsageError, variable
+from trio_nsqd.cli.errors import ToolError, UsageError, checked
+from trio_nsqd.cli.flags import variable
 from trio_nsqd.protocol import names
 
 if TYPE_CHECKING:
     from trio_nsqd.client import ConnectionOptions
 
 TIMEOUT = 10.0
-
-
-class ToolError(Exception):
-    """Exits with status 1."""
 
 
 def _option(name: str, metavar: str | None, help: str, **more: Any) -> Any:
@@ -100,13 +97,6 @@ def tool(function: Callable[..., Awaitable[None]]) -> Callable[..., None]:
 
     command.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
     return command
-
-
-def checked(what: str, text: str, parse: Callable[[str], Any]) -> Any:
-    try:
-        return parse(text)
-    except ValueError as error:
-        raise UsageError(f"invalid {what} {text!r}: {error}") from None
 
 
 def valid_name(text: str) -> str:

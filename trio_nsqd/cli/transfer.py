@@ -14,9 +14,9 @@ from xxhash import xxh3_64
 
 from trio_nsqd import values
 from trio_nsqd.cli.api import Api, Refusal, api_of
-from trio_nsqd.cli.flags import UsageError
+from trio_nsqd.cli.errors import ToolError, UsageError, checked
 from trio_nsqd.cli.progress import Progress, progress_bar, size_of_file
-from trio_nsqd.cli.target import Target, ToolError, checked, tool
+from trio_nsqd.cli.target import Target, tool
 from trio_nsqd.logger import printable
 from trio_nsqd.model.dump import BadLine, End, Header, Piece, Record, encode, pieces
 

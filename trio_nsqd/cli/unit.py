@@ -15,7 +15,7 @@ import typer
 import trio_nsqd
 from trio_nsqd import values
 from trio_nsqd.cli import flags
-from trio_nsqd.cli.target import checked
+from trio_nsqd.cli.errors import UsageError, checked
 from trio_nsqd.integrations.systemd import SOCKET_NAMES
 from trio_nsqd.logger import printable
 from trio_nsqd.options import Options
@@ -113,7 +113,7 @@ def _address(options: Options, name: str, template: bool) -> str:
 
 def _socket_unit(options: Options, name: str, template: bool) -> str:
     if not (address := _address(options, name, template)):
-        raise flags.UsageError(f"--{name}-address is empty, so there is no socket to listen on")
+        raise UsageError(f"--{name}-address is empty, so there is no socket to listen on")
     host, _, port = address.rpartition(":")
     access = ""
     if address.startswith("/"):
@@ -201,15 +201,17 @@ def systemd(
 ) -> None:
     """Print a hardened systemd unit for this installation. Its first line says where to save it."""
     given = flags.normalise(arguments or [])
-    options = flags.load_arguments(given, _warn, environ={})  # the service will not have this shell's
+    if given in (["--help"], ["--version"]):
+        raise UsageError(f"a service that is given {given[0]} would not serve")
+    options = flags.load(given, _warn, environ={})  # the service will not have this shell's
     at = "@" * template
     own = options.data_path, options.tcp_address, options.http_address, options.https_address
     if template and any(own):
-        raise flags.UsageError("--template gives each node its own --data-path and addresses, so leave those out")
-    configs = [argument.removeprefix("--config=") for argument in given if argument.startswith("--config=")]
-    read = [*configs, *filter(None, (options.tls_cert, options.tls_key, options.tls_root_ca_file))]
+        raise UsageError("--template gives each node its own --data-path and addresses, so leave those out")
+    files = flags.config_path(given), options.tls_cert, options.tls_key, options.tls_root_ca_file
+    read = list(filter(None, files))
     if relative := [path for path in (*read, *_written(options)) if not os.path.isabs(path)]:
-        raise flags.UsageError(f"a unit needs an absolute path, not {relative[0]}")
+        raise UsageError(f"a unit needs an absolute path, not {relative[0]}")
     if socket is not None:
         name = checked("--socket", socket, values.choice(*SOCKET_NAMES))
         print(f"# /etc/systemd/system/trio-nsqd-{name}{at}.socket\n{_socket_unit(options, name, template)}", end="")
