@@ -112,12 +112,15 @@ class Process:
         self.launch()
         found = eventually(listening, 60)
         self.tcp, self.http = found.get("TCP"), found["HTTP"]
-        self.tool_flags = [f"--nsqd-tcp-address={self.tcp}", f"--nsqd-http-address={self.http}"]
+        self.tcp_flag, self.http_flag = f"--nsqd-tcp-address={self.tcp}", f"--nsqd-http-address={self.http}"
         return self
 
     @property
     def https(self):
         return eventually(lambda: re.search(r"HTTPS: listening on ([^\s\"]+)", self.log))[1]
+
+    def flag_for(self, command):
+        return self.tcp_flag if command in ("pub", "cancel", "tail") else self.http_flag
 
     def stop(self, signal=15):
         self.process.send_signal(signal)

@@ -194,24 +194,15 @@ def with_dead_letters(spawn, count):
 def test_commands_page_through_and_say_when_they_stop_short(spawn):
     daemon = with_dead_letters(spawn, 2500)
     for flag, count in (("--all", 2500), ("-n5000", 2500), ("-n1200", 1200)):
-        status, output, error = run("dead", "t", "c", "--json", flag, *daemon.tool_flags)
+        status, output, error = run("dead", "t", "c", "--json", flag, daemon.http_flag)
         shown = [base64.b64decode(json.loads(line)["body_base64"]) for line in output.splitlines()]
         assert (status, shown, "--all" in error) == (0, wire.numbered(count), count < 2500)
     daemon.publish([b"waiting"])
-    assert run("seek", "t", "c", "--to=0s", *daemon.tool_flags)[1] == b"replayed 0, skipped 0\n"
-    assert run("seek", "t", "c", "--to=0s", "--skip", "--dry-run", *daemon.tool_flags)[1] == (
+    assert run("seek", "t", "c", "--to=0s", daemon.http_flag)[1] == b"replayed 0, skipped 0\n"
+    assert run("seek", "t", "c", "--to=0s", "--skip", "--dry-run", daemon.http_flag)[1] == (
         b"would replay 0, and skip 1\n"
     )
     assert daemon.channel()["depth"] == 1
-
-
-def test_commands_refuse_flags_that_they_would_not_use(spawn):
-    daemon = with_dead_letters(spawn, 3)
-    for flags in (["--empty", "-n1"], ["--empty", "--json"], ["--all", "-n1"], ["--id="]):
-        assert run("dead", "t", "c", *flags, *daemon.tool_flags)[0] == 2
-    status, _, error = run("dead", "t", "c", f"--nsqd-tcp-address={daemon.tcp}")
-    assert status == 2 and "--nsqd-http-address" in error
-    assert daemon.channel()["dead_count"] == 3
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
@@ -224,8 +215,8 @@ def test_output_to_a_full_disk_is_one_line_and_a_failure(spawn):
         said = done.stderr.splitlines()[-1]
         assert done.returncode == 1 and said.startswith(b"trio-nsqd: ") and said.endswith(b"No space left on device")
 
-    fails("peek", "t", "c", "--state=dead", *daemon.tool_flags)
-    fails("stat", "--interval=1ms", *daemon.tool_flags)
+    fails("peek", "t", "c", "--state=dead", daemon.http_flag)
+    fails("stat", "--interval=1ms", daemon.http_flag)
     daemon.stop()
     fails("check", f"--data-path={daemon.data}")
 

@@ -103,8 +103,8 @@ def test_unix_sockets_and_their_leftovers(spawn, tmp_path_factory):
     listen = [f"--tcp-address={folder}/tcp", f"--http-address={folder}/http"]
     spawn(listen=listen).kill()
     daemon = spawn(listen=listen)
-    assert run("pub", "t", "hello", *daemon.tool_flags)[0] == 0
-    assert run("peek", "t", *daemon.tool_flags)[1].endswith(b" hello\n")
+    assert run("pub", "t", "hello", daemon.tcp_flag)[0] == 0
+    assert run("peek", "t", daemon.http_flag)[1].endswith(b" hello\n")
     assert daemon.stop() == 0 and not list(folder.iterdir())
 
 

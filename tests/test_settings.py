@@ -112,7 +112,9 @@ def test_on_macos_the_descriptor_limit_stops_at_the_kernels(monkeypatch):
 def test_output_to_a_full_disk_is_one_line_of_error(spawn):
     daemon = spawn()
     daemon.publish([bytes(20_000)])
-    tools = [[*command, *daemon.tool_flags] for command in (["stat"], ["peek", "t", "--json"], ["tail", "t", "-n1"])]
+    tools = [
+        [*command, daemon.flag_for(command[0])] for command in (["stat"], ["peek", "t", "--json"], ["tail", "t", "-n1"])
+    ]
     for arguments in (["--version"], ["--help"], ["systemd", "--socket=tcp"], *tools):
         with open("/dev/full", "wb") as full:
             done = subprocess.run([*COMMAND, *arguments], stdout=full, stderr=subprocess.PIPE, text=True, timeout=30)

@@ -20,14 +20,16 @@ def daemon(spawn):
 
 
 def tool(daemon, *arguments, stdin=b""):
-    status, output, error = run(*arguments, *daemon.tool_flags, stdin=stdin)
+    status, output, error = run(*arguments, daemon.flag_for(arguments[0]), stdin=stdin)
     assert status == 0, error
     return output
 
 
 def on_terminal(daemon, *arguments, stdin=None):
     ours, theirs = pty.openpty()
-    process = subprocess.Popen([*COMMAND, *arguments, *daemon.tool_flags], stdin=stdin, stdout=theirs, stderr=theirs)
+    process = subprocess.Popen(
+        [*COMMAND, *arguments, daemon.flag_for(arguments[0])], stdin=stdin, stdout=theirs, stderr=theirs
+    )
     os.close(theirs)
     output = b""
     with open(ours, "rb", buffering=0) as screen, suppress(OSError):
@@ -46,13 +48,13 @@ def test_pub_takes_lines_as_people_save_them(daemon):
 
 
 def test_pub_fails_unless_all_were_acknowledged(daemon):
-    status, _, error = run("pub", "t", *daemon.tool_flags, stdin=b"a\n\nb\n" + bytes(1001) + b"\nc\n")
+    status, _, error = run("pub", "t", daemon.tcp_flag, stdin=b"a\n\nb\n" + bytes(1001) + b"\nc\n")
     assert status == 1 and "line 4 is longer" in error and "first 2 messages were acknowledged" in error
-    status, _, error = run("pub", "t", *daemon.tool_flags, stdin="a\n".encode("utf-16"))
+    status, _, error = run("pub", "t", daemon.tcp_flag, stdin="a\n".encode("utf-16"))
     assert status == 1 and "UTF-16" in error
-    assert "CR alone" in run("pub", "t", *daemon.tool_flags, stdin=b"a\rb\r")[2]
+    assert "CR alone" in run("pub", "t", daemon.tcp_flag, stdin=b"a\rb\r")[2]
     daemon.ok("POST /topic/config?topic=t&max_bytes=5000")
-    status, _, error = run("pub", "t", *daemon.tool_flags, stdin=b"\n".join(wire.numbered(20_000, 100)))
+    status, _, error = run("pub", "t", daemon.tcp_flag, stdin=b"\n".join(wire.numbered(20_000, 100)))
     assert status == 1 and "E_MPUB_FAILED" in error and f"first {daemon.topic()['depth'] - 2} messages" in error
 
 
@@ -60,10 +62,9 @@ def test_a_wrong_address_is_explained(daemon):
     assert "is it the HTTP port?" in run("pub", "t", "x", f"--nsqd-tcp-address={daemon.http}")[2]
     assert run("pub", "t", "x", f"--nsqd-tcp-address=:{daemon.tcp.split(':')[1]}")[0] == 0
     assert run("pub", "t", "x", "--nsqd-tcp-address=a..b:1")[0] == 1
-    assert run("pub", "t", "x", "--tls-key=alone", *daemon.tool_flags)[0] == 2
     daemon.kill()
     for arguments, flag in [(("tail", "t"), "--nsqd-tcp-address"), (("stat",), "--nsqd-http-address")]:
-        status, _, error = run(*arguments, *daemon.tool_flags)
+        status, _, error = run(*arguments, daemon.flag_for(arguments[0]))
         assert status == 1 and flag in error
 
 
@@ -75,7 +76,7 @@ def test_tail_watches_or_finishes_exactly_what_it_prints(daemon):
 
 
 def test_tail_ends_cleanly_on_a_signal_or_a_closed_pipe(daemon):
-    command = [*COMMAND, "tail", "t", "--channel=c", *daemon.tool_flags]
+    command = [*COMMAND, "tail", "t", "--channel=c", daemon.tcp_flag]
     for printed, ending in enumerate([signal.SIGINT, None], 1):
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             daemon.publish([b"printed"])
@@ -93,7 +94,7 @@ def test_tail_ends_cleanly_on_a_signal_or_a_closed_pipe(daemon):
 def test_tail_prints_each_once_to_a_slow_reader(spawn):
     daemon, bodies = spawn("--msg-timeout=200ms"), wire.numbered(1000, 200)
     daemon.publish(bodies)
-    command = [*COMMAND, "tail", "t", "--channel=c", "-n1000", *daemon.tool_flags]
+    command = [*COMMAND, "tail", "t", "--channel=c", "-n1000", daemon.tcp_flag]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         eventually(lambda: daemon.topic()["channels"] and daemon.channel()["finish_count"])
         time.sleep(0.7)
@@ -141,23 +142,24 @@ def test_peek_dead_and_seek(daemon):
     assert tool(daemon, "dead", "t", "c", "--requeue", "--id", bad.id.decode()) == b"requeued 1\n"
     assert tool(daemon, "seek", "t", "c", "--to=10m") == b"replayed 1, skipped 0\n"
     assert tool(daemon, "dead", "t", "c", "--empty") == b"discarded 1\n"
-    assert run("seek", "t", "nope", "--to=latest", *daemon.tool_flags)[::2] == (
+    assert run("seek", "t", "nope", "--to=latest", daemon.http_flag)[::2] == (
         1,
         "trio-nsqd: the daemon said: CHANNEL_NOT_FOUND\n",
     )
 
 
-def test_with_tls_and_auth(spawn, certificates, auth_server):
+def test_with_tls_and_auth(spawn, certificates, auth_server, monkeypatch):
     guards = "--tls-client-auth-policy=require-verify", f"--auth-http-address={auth_server.address}"
     daemon = spawn(*certificates.flags, *guards)
-    assert "needs a secret" in run("pub", "t", "x", *daemon.tool_flags)[2]
-    assert "requires TLS" in run("stat", *daemon.tool_flags)[2]
-    daemon.tool_flags += [f"--tls-root-ca-file={certificates.ca}", f"--tls-cert={certificates.client}"]
-    daemon.tool_flags += ["--auth-secret=s3cret", f"--nsqd-http-address={daemon.https}"]
-    tool(daemon, "pub", "t", "x")
-    assert tool(daemon, "tail", "t", "-n1") == b"x\n"
-    assert b"\nt " in tool(daemon, "stat", "--interval=1ms")
-    assert "--http-trusted-cidr" in run("peek", "t", *daemon.tool_flags)[2]
+    assert "needs a secret" in run("pub", "t", "x", daemon.tcp_flag)[2]
+    assert "requires TLS" in run("stat", daemon.http_flag)[2]
+    tls = f"--tls-root-ca-file={certificates.ca}", f"--tls-cert={certificates.client}"
+    daemon.http_flag = f"--nsqd-http-address={daemon.https}"
+    tool(daemon, "pub", "t", "x", *tls, "--auth-secret=s3cret")
+    monkeypatch.setenv("TRIO_NSQD_AUTH_SECRET", "s3cret")
+    assert tool(daemon, "tail", "t", "-n1", *tls) == b"x\n"
+    assert b"\nt " in tool(daemon, "stat", "--interval=1ms", *tls)
+    assert "--http-trusted-cidr" in run("peek", "t", *tls, daemon.http_flag)[2]
     assert auth_server.requests[0][2]["common_name"] == ["billing"] and auth_server.requests[0][2]["tls"] == ["true"]
     assert "s3cret" not in daemon.log
 
@@ -169,8 +171,3 @@ def test_the_tools_trust_an_intermediate_authority_without_its_root(spawn, certi
     daemon = spawn(*certificates.flags, "--tls-required")
     tool(daemon, "pub", "t", "x", f"--tls-root-ca-file={certificates.ca}")
     assert tool(daemon, "tail", "t", "-n1", f"--tls-root-ca-file={certificates.ca}") == b"x\n"
-
-
-def test_an_empty_value_is_not_taken_for_none(daemon):
-    assert run("tail", "t", "-n1", "--channel=", *daemon.tool_flags)[0] == 2
-    assert run("systemd", "--socket=")[0] == 2

@@ -21,7 +21,7 @@ def line(body, state="ready"):
 
 
 def bodies(daemon):
-    status, text, _ = run("dump", *daemon.tool_flags)
+    status, text, _ = run("dump", daemon.http_flag)
     assert status == 0
     return [record["body"].encode() for record in map(json.loads, text.splitlines()) if "body" in record]
 
@@ -36,12 +36,12 @@ def test_a_load_says_exactly_how_far_it_got(spawn, tmp_path):
         ((HEADER + END).decode().encode("utf-16"), "UTF-16"),
     ]:
         path.write_bytes(text)
-        status, _, said = run("load", path, *daemon.tool_flags)
+        status, _, said = run("load", path, daemon.http_flag)
         assert status == 1 and error in said and "Nothing was loaded" in said
     assert bodies(daemon) == []
-    status, _, said = run("load", *daemon.tool_flags, stdin=HEADER + many + b"oops\n" + line("last") + END)
+    status, _, said = run("load", daemon.http_flag, stdin=HEADER + many + b"oops\n" + line("last") + END)
     assert status == 1 and "line 3002: " in said and "Loaded 3000 messages: all before line 3002" in said
-    status, _, said = run("load", "--from-line=3002", *daemon.tool_flags, stdin=HEADER + many + line("fixed"))
+    status, _, said = run("load", "--from-line=3002", daemon.http_flag, stdin=HEADER + many + line("fixed"))
     assert status == 1 and "cut short" in said and "Loaded 1 messages: all before line 3003" in said
     assert bodies(daemon) == [b"%500d" % n for n in range(3000)] + [b"fixed"]
 
@@ -49,15 +49,15 @@ def test_a_load_says_exactly_how_far_it_got(spawn, tmp_path):
 def test_a_file_is_checked_first_unless_it_is_as_dumped(spawn, tmp_path):
     source, target, path = spawn(), spawn(data=tmp_path / "other"), tmp_path / "dump.jsonl"
     source.publish([b"first", b"second"])
-    text = run("dump", *source.tool_flags)[1]
+    text = run("dump", source.http_flag)[1]
     *before, last = text.splitlines(keepends=True)
     assert json.loads(last) == {"type": "end", "xxh3": xxh3_64_hexdigest(b"".join(before))}
     path.write_bytes(text.replace(b'"body":"second"', b'"bady":"second"'))
-    status, _, said = run("load", path, *target.tool_flags)
+    status, _, said = run("load", path, target.http_flag)
     assert status == 1 and "line 4: " in said and "Nothing was loaded" in said
     for each in text, text.replace(b"first", b"fixed"):
         path.write_bytes(each)
-        assert run("load", path, *target.tool_flags)[0] == 0
+        assert run("load", path, target.http_flag)[0] == 0
     assert bodies(target) == [b"first", b"second", b"fixed", b"second"]
 
 
@@ -80,8 +80,8 @@ def test_a_backup_a_restore_and_a_move_under_live_traffic(spawn, tmp_path):
         running = [threads.submit(publish), threads.submit(consume)]
         try:
             before = [*eventually(lambda: finished)]
-            assert run("load", *restored.tool_flags, stdin=run("dump", *source.tool_flags)[1])[0] == 0
-            assert run("move", f"--to={target.http}", *source.tool_flags)[0] == 0
+            assert run("load", restored.http_flag, stdin=run("dump", source.http_flag)[1])[0] == 0
+            assert run("move", f"--to={target.http}", source.http_flag)[0] == 0
         finally:
             source.kill()
         assert [each.exception() for each in running] == [None, None]
@@ -96,15 +96,13 @@ def test_a_move_survives_a_kill(spawn, tmp_path, victim):
     source.create("t", "c")
     for at in range(0, len(sent), 2000):
         source.publish(sent[at : at + 2000])
-    with subprocess.Popen(
-        [*COMMAND, "move", f"--to={target.http}", *source.tool_flags], stderr=subprocess.PIPE
-    ) as mover:
+    with subprocess.Popen([*COMMAND, "move", f"--to={target.http}", source.http_flag], stderr=subprocess.PIPE) as mover:
         eventually(lambda: source.channel()["depth"] < len(sent))
         {"source": source, "target": target, "command": mover}[victim].kill()
         assert mover.wait(30) and (victim == "command" or b"Run this again" in mover.stderr.read())
     if victim != "command":
         {"source": source, "target": target}[victim].start()
-    assert run("move", f"--to={target.http}", *source.tool_flags)[0] == 0
+    assert run("move", f"--to={target.http}", source.http_flag)[0] == 0
     arrived = bodies(target)
     assert bodies(source) == [] and set(arrived) == set(sent)
     assert (len(arrived) - len(sent)) * 2000 < 8 << 20  # three pages of about 2 MB can be stored and not yet released
@@ -115,7 +113,7 @@ def test_a_move_waits_for_what_is_in_flight_but_not_for_ever(spawn, tmp_path):
     source.publish([b"finished", b"stuck"])
     client = source.consumer()
     finished = client.ask()
-    with subprocess.Popen([*COMMAND, "move", f"--to={target.http}", "--wait=2s", *source.tool_flags]) as mover:
+    with subprocess.Popen([*COMMAND, "move", f"--to={target.http}", "--wait=2s", source.http_flag]) as mover:
         eventually(lambda: source.ok("GET /info")["draining"])
         client.send(wire.fin([finished]))
     assert mover.returncode == 0 and bodies(target) == [b"stuck"]
@@ -125,7 +123,7 @@ def test_a_move_that_cannot_work_changes_nothing(spawn, tmp_path):
     source, target = spawn(), spawn(data=tmp_path / "other")
     target.ok("POST /move/begin")
     for to, error in [(source.http.replace("127.0.0.1", "localhost"), "being moved"), (target.http, "DRAINING")]:
-        status, _, said = run("move", f"--to={to}", *source.tool_flags)
+        status, _, said = run("move", f"--to={to}", source.http_flag)
         assert status == 1 and error in said
     source.publish([b"still welcome"])
 
@@ -152,7 +150,7 @@ def test_stat_and_dead_cover_a_cluster(spawn, tmp_path):
             n.http for n in nodes[:2]
         ]
         assert run("dead", "t", "typo", flag)[0] == 1
-        assert run("dead", "t", "c", flag, *nodes[0].tool_flags)[0] == 2
+        assert run("dead", "t", "c", flag, nodes[0].http_flag)[0] == 2
         nodes[2].kill()
         status, out, said = run("stat", flag, "--interval=10ms")
         rows = [row.split() for row in out.decode().splitlines()]

@@ -13,7 +13,7 @@ import trio
 
 from trio_nsqd import values
 from trio_nsqd.cli.errors import ToolError, UsageError, checked
-from trio_nsqd.cli.target import TIMEOUT, Target
+from trio_nsqd.cli.target import TIMEOUT, HttpTarget
 
 
 class Refusal(ToolError):
@@ -44,8 +44,10 @@ class Api:
             host = "localhost" if self._socket_path else values.remote_address(address)
             url = f"{'https' if context else 'http'}://{host}"
         self._url = checked("address", url, urlsplit)
-        if self._url.scheme not in ("http", "https") or not self._url.hostname:
-            raise UsageError(f"{flag} takes HOST:PORT, a socket's path, or an HTTP or HTTPS URL")
+        if self._url.scheme not in ("http", "https") or not self._url.hostname or self._url.query or self._url.fragment:
+            raise UsageError(f"{flag} takes HOST:PORT, a socket's path, or an HTTP or HTTPS URL with no query")
+        if context and self._url.scheme == "http":
+            raise UsageError(f"the TLS flags cannot apply to the http:// URL in {flag}")
 
     async def call(self, method: str, path: str, body: bytes | None = None, **query: object) -> Any:
         """One request, and its JSON."""
@@ -107,12 +109,5 @@ class Api:
         return ToolError(f"no answer from {where} ({self._flag}): {str(error).strip() or type(error).__name__}")
 
 
-def api_of(target: Target) -> Api:
-    default = Target()
-    if target.nsqd_tcp_address != default.nsqd_tcp_address and target.nsqd_http_address == default.nsqd_http_address:
-        # Or a command meant for another node would act on this host's.
-        raise UsageError(
-            "this command uses HTTP, so --nsqd-tcp-address does not say where it goes: "
-            "give --nsqd-http-address too (for this host, localhost:4151)"
-        )
-    return Api(target.nsqd_http_address, target.tls_context(), "--nsqd-http-address")
+def api_of(target: HttpTarget) -> Api:
+    return Api(target.address, target.tls_context(), "--nsqd-http-address")

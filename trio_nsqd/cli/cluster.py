@@ -1,6 +1,5 @@
 """Making one request of every node that nsqlookupd knows."""
 
-import os
 import sys
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Generic, TypeVar
@@ -13,8 +12,7 @@ import typer
 from trio_nsqd import values
 from trio_nsqd.cli.api import Api, Refusal
 from trio_nsqd.cli.errors import ToolError, UsageError
-from trio_nsqd.cli.flags import variable
-from trio_nsqd.cli.target import TIMEOUT, Target
+from trio_nsqd.cli.target import TIMEOUT, HttpTarget
 from trio_nsqd.logger import printable
 
 T = TypeVar("T")
@@ -51,14 +49,12 @@ class Answers(Generic[T]):
 
 @attrs.frozen
 class Cluster:
-    target: Target
+    target: HttpTarget
     lookupds: list[str]
 
     def __attrs_post_init__(self) -> None:
-        default = Target()
-        for name in ("nsqd_http_address", "nsqd_tcp_address"):
-            if getattr(self.target, name) not in (getattr(default, name), os.environ.get(variable(name))):
-                raise UsageError(f"give one of --{name.replace('_', '-')} and {_FLAG}")
+        if self.target.nsqd_http_address:
+            raise UsageError(f"give one of --nsqd-http-address and {_FLAG}")
 
     async def ask(self, request: Callable[[Api], Awaitable[T]], patience: float = TIMEOUT / 2) -> Answers[T]:
         answers, nodes = Answers[T](), set[str]()

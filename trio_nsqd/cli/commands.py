@@ -1,15 +1,18 @@
 """The table of commands, and the help."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from inspect import Parameter
 from typing import Annotated, Any
 
 import attrs
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from trio_nsqd import values
 from trio_nsqd.cli import data, operate, pub, stat, tail, transfer, unit
+from trio_nsqd.cli.errors import UsageError
 from trio_nsqd.options import FLAGS, Options
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -28,6 +31,23 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "export": data.export,
     "systemd": unit.systemd,
 }
+
+
+class _StrictCommand(TyperCommand):
+    """It refuses what typer lets pass in silence: a value that a later one replaces, and an empty one.
+
+    `dump --topic=a --topic=b` would leave `a` out of a backup, and `--tls-cert=$UNSET` would mean no TLS.
+    """
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given, _, order = self.make_parser(ctx).parse_args([*args])
+        for option, times in Counter(order).items():
+            if isinstance(option, TyperOption) and not option.is_flag:
+                if times > 1 and not option.multiple:
+                    raise UsageError(f"{option.opts[0]} is given more than once, but takes one value")
+                if given[option.name or ""] == "":
+                    raise UsageError(f"{option.opts[0]} is given an empty value")
+        return super().parse_args(ctx, args)
 
 
 def _daemon(
@@ -66,5 +86,5 @@ def run(arguments: list[str]) -> None:
         app.callback(invoke_without_command=True)(_daemon)
         names = list(COMMANDS)
     for name in names:
-        app.command(name)(COMMANDS[name])
+        app.command(name, cls=_StrictCommand)(COMMANDS[name])
     app(arguments, prog_name="trio-nsqd")

@@ -18,7 +18,7 @@ from trio_nsqd.cli.api import Api, Refusal, api_of
 from trio_nsqd.cli.cluster import Cluster, Lookupds
 from trio_nsqd.cli.errors import ToolError, UsageError
 from trio_nsqd.cli.tail import for_terminal
-from trio_nsqd.cli.target import TIMEOUT, Target, tool
+from trio_nsqd.cli.target import TIMEOUT, HttpTarget, tool
 
 TopicName = Annotated[str, typer.Argument(metavar="TOPIC")]
 ChannelName = Annotated[str, typer.Argument(metavar="CHANNEL")]
@@ -79,7 +79,7 @@ def _say_if_none(shown: int) -> None:
 
 @tool
 async def peek(
-    target: Target,
+    target: HttpTarget,
     topic: TopicName,
     channel: Annotated[str | None, typer.Argument(metavar="CHANNEL")] = None,
     state: Annotated[
@@ -107,7 +107,7 @@ async def peek(
 
 @tool
 async def discard(
-    target: Target, topic: TopicName, channel: ChannelName, id: Annotated[str, typer.Argument(metavar="ID")]
+    target: HttpTarget, topic: TopicName, channel: ChannelName, id: Annotated[str, typer.Argument(metavar="ID")]
 ) -> None:
     """Drop one message from one channel for good, whatever its state."""
     answer = await api_of(target).call("POST", "/channel/discard", topic=topic, channel=channel, id=id)
@@ -116,7 +116,7 @@ async def discard(
 
 @tool
 async def dead(
-    target: Target,
+    target: HttpTarget,
     topic: TopicName,
     channel: ChannelName,
     requeue: Annotated[bool, typer.Option("--requeue", help="Deliver them again, with attempts reset.")] = False,
@@ -173,7 +173,7 @@ async def _on_every_node(cluster: Cluster, act: Callable[[Api], Awaitable[int]],
 
 @tool
 async def seek(
-    target: Target,
+    target: HttpTarget,
     topic: TopicName,
     channel: ChannelName,
     to: Annotated[

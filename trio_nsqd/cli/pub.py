@@ -17,7 +17,7 @@ import typer
 from trio_nsqd import values
 from trio_nsqd.cli.errors import ToolError, UsageError, checked
 from trio_nsqd.cli.progress import Progress, progress_bar, size_of_file
-from trio_nsqd.cli.target import Target, explaining_client_errors, tool, valid_name
+from trio_nsqd.cli.target import TcpTarget, explaining_client_errors, tool, valid_name
 from trio_nsqd.protocol import keys
 from trio_nsqd.protocol.replies import Features
 
@@ -156,7 +156,7 @@ async def _publish_once(sender: "Sender", topic: str, delay: float, key: str, bo
 
 @tool
 async def pub(
-    target: Target,
+    target: TcpTarget,
     topic: Annotated[str, typer.Argument(metavar="TOPIC")],
     messages: Annotated[list[str] | None, typer.Argument(metavar="MESSAGE")] = None,
     defer: Annotated[str, typer.Option(metavar="DURATION", help="Deliver only after this long, such as 30s.")] = "0",
@@ -179,7 +179,7 @@ async def pub(
     if messages and not all(messages):
         raise UsageError("a message cannot be empty")
     with explaining_client_errors():
-        sender = Sender(target.checked_tcp_address(), _TIMEOUT, Settings(**target.client_options()))
+        sender = Sender(target.address, _TIMEOUT, Settings(**target.client_options()))
         async with sender.running():
             features = await sender.wait_connected()
             largest = features.max_msg_size
@@ -200,7 +200,7 @@ async def pub(
 
 @tool
 async def cancel(
-    target: Target,
+    target: TcpTarget,
     topic: Annotated[str, typer.Argument(metavar="TOPIC")],
     key: Annotated[str, typer.Argument(metavar="KEY")],
 ) -> None:
@@ -210,7 +210,7 @@ async def cancel(
     checked("topic", topic, valid_name)
     checked("key", key, keys.encode)
     with explaining_client_errors():
-        async with open_producer(target.checked_tcp_address(), timeout=_TIMEOUT, **target.client_options()) as producer:
+        async with open_producer(target.address, timeout=_TIMEOUT, **target.client_options()) as producer:
             result = await producer.cancel(topic, key)
     if not result.found:
         raise ToolError(f"topic {topic} does not remember that key on this node")

@@ -13,7 +13,7 @@ from trio_nsqd import values
 from trio_nsqd.cli.api import Api, api_of
 from trio_nsqd.cli.cluster import Answers, Cluster, Lookupds
 from trio_nsqd.cli.errors import checked
-from trio_nsqd.cli.target import Target, tool
+from trio_nsqd.cli.target import HttpTarget, tool
 from trio_nsqd.logger import printable
 
 _COLUMNS = (
@@ -86,7 +86,7 @@ def _screen(title: list[str], lines: list[str]) -> str:
 
 @tool
 async def stat(
-    target: Target,
+    target: HttpTarget,
     topic: Annotated[str | None, typer.Option(metavar="NAME", help="Only this topic.")] = None,
     channel: Annotated[str | None, typer.Option(metavar="NAME", help="Only channels of this name.")] = None,
     interval: Annotated[str, typer.Option(metavar="DURATION", help="Time between tables.")] = "1s",
@@ -107,7 +107,7 @@ async def stat(
     async def read() -> Answers[Any]:
         if lookupds:
             return await Cluster(target, lookupds).ask(stats)
-        return Answers({target.nsqd_http_address: await stats(api_of(target))})
+        return Answers({target.address: await stats(api_of(target))})
 
     before: Queues = {}
     last = trio.current_time()

@@ -13,7 +13,7 @@ import trio
 import typer
 
 from trio_nsqd.cli.errors import ToolError, checked
-from trio_nsqd.cli.target import Target, explaining_client_errors, tool, valid_name
+from trio_nsqd.cli.target import TcpTarget, explaining_client_errors, tool, valid_name
 from trio_nsqd.logger import printable
 
 if TYPE_CHECKING:  # every command imports this module, and most have no use for the client
@@ -94,7 +94,7 @@ class _Printer:
 
 @tool
 async def tail(
-    target: Target,
+    target: TcpTarget,
     topic: Annotated[str, typer.Argument(metavar="TOPIC")],
     channel: Annotated[str | None, typer.Option(metavar="NAME", help="Consume from this channel.")] = None,
     count: Annotated[int, typer.Option("-n", min=0, metavar="N", help="Stop after this many. 0 is never.")] = 0,
@@ -111,7 +111,7 @@ async def tail(
     options = target.client_options()
     options["identify"] = {"watch_only": not channel, "output_buffer_timeout": 0}  # 0 suits any daemon
     with explaining_client_errors():
-        async with open_consumer(topic, name, nsqd=target.checked_tcp_address(), **options) as consumer:
+        async with open_consumer(topic, name, nsqd=target.address, **options) as consumer:
             printer = _Printer(consumer, count or math.inf)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(printer.stop_on_signal)

@@ -1,4 +1,4 @@
-"""What the tools share: the flags that say how to reach the daemon, and how they fail."""
+"""The flags that tell a tool how to reach the daemon. A tool has only those that it uses."""
 
 import inspect
 import os
@@ -22,30 +22,36 @@ if TYPE_CHECKING:
 
 TIMEOUT = 10.0
 
+_TCP, _HTTP = "nsqd-tcp-address", "nsqd-http-address"
+_DEFAULTS = {_TCP: "127.0.0.1:4150", _HTTP: "127.0.0.1:4151"}
+
 
 def _option(name: str, metavar: str | None, help: str, **more: Any) -> Any:
     return typer.Option(f"--{name}", metavar=metavar, help=help, **more)
 
 
-@attrs.frozen(kw_only=True)
-class Target:
-    """How to reach the daemon. Every tool takes these as flags."""
+def _address_option(name: str) -> Any:
+    return _option(name, "ADDRESS", f"HOST:PORT or socket path. By default ${variable(name)}, or {_DEFAULTS[name]}.")
 
-    nsqd_tcp_address: Annotated[
-        str,
-        _option("nsqd-tcp-address", "ADDRESS", "HOST:PORT or socket path.", envvar=variable("nsqd-tcp-address")),
-    ] = "127.0.0.1:4150"
-    nsqd_http_address: Annotated[
-        str,
-        _option("nsqd-http-address", "ADDRESS", "The same for HTTP.", envvar=variable("nsqd-http-address")),
-    ] = "127.0.0.1:4151"
+
+def _address_without_flag(name: str, other: str) -> str:
+    if address := os.environ.get(variable(name)):
+        return address
+    if (os.environ.get(variable(other)) or _DEFAULTS[other]) != _DEFAULTS[other]:
+        # Or a command meant for another node would act on this host's.
+        raise UsageError(
+            f"this command does not use {variable(other)}: "
+            f"give --{name} or set {variable(name)} too (for this host, {_DEFAULTS[name]})"
+        )
+    return _DEFAULTS[name]
+
+
+@attrs.frozen(kw_only=True)
+class _Target:
     tls: Annotated[bool, _option("tls", None, "Use TLS. Each --tls-* flag implies it.")] = False
     tls_root_ca_file: Annotated[str | None, _option("tls-root-ca-file", "PATH", "Authorities to trust.")] = None
     tls_cert: Annotated[str | None, _option("tls-cert", "PATH", "A client certificate.")] = None
     tls_key: Annotated[str | None, _option("tls-key", "PATH", "Its private key.")] = None
-    auth_secret: Annotated[
-        str | None, _option("auth-secret", "TEXT", "For the auth server.", envvar=variable("auth-secret"))
-    ] = attrs.field(default=None, repr=False)
 
     def tls_context(self) -> ssl.SSLContext | None:
         if self.tls_key and not self.tls_cert:
@@ -62,8 +68,31 @@ class Target:
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         return context
 
-    def checked_tcp_address(self) -> str:
-        return str(checked("address", self.nsqd_tcp_address, values.listen_address))
+
+@attrs.frozen(kw_only=True)
+class HttpTarget(_Target):
+    """For a tool that uses the HTTP API. It has no secret, since over HTTP only a publish takes one."""
+
+    nsqd_http_address: Annotated[str | None, _address_option(_HTTP)] = None
+
+    @property
+    def address(self) -> str:
+        return self.nsqd_http_address or _address_without_flag(_HTTP, _TCP)
+
+
+@attrs.frozen(kw_only=True)
+class TcpTarget(_Target):
+    """For a tool that uses the client."""
+
+    nsqd_tcp_address: Annotated[str | None, _address_option(_TCP)] = None
+    auth_secret: Annotated[
+        str | None, _option("auth-secret", "TEXT", "For the auth server.", envvar=variable("auth-secret"))
+    ] = attrs.field(default=None, repr=False)
+
+    @property
+    def address(self) -> str:
+        address = self.nsqd_tcp_address or _address_without_flag(_TCP, _HTTP)
+        return str(checked("address", address, values.listen_address))
 
     def client_options(self) -> "ConnectionOptions":
         """A tool does not reconnect: it ends, and says how far it got."""
@@ -79,17 +108,17 @@ def explaining_client_errors() -> Iterator[None]:
         yield
     except Error as error:
         text = str(error).replace("auth_secret", f"--auth-secret or {variable('auth-secret')}")
-        raise ToolError(f"{text} (--nsqd-tcp-address)" if text.startswith("cannot connect") else text) from None
+        raise ToolError(f"{text} (--{_TCP})" if text.startswith("cannot connect") else text) from None
 
 
 def tool(function: Callable[..., Awaitable[None]]) -> Callable[..., None]:
-    """Make a typer command of an async function whose first parameter is a `Target`."""
-    _, *own = inspect.signature(function).parameters.values()
-    shared = inspect.signature(Target).parameters
+    """Make a typer command of an async function whose first parameter is a `TcpTarget` or an `HttpTarget`."""
+    first, *own = inspect.signature(function).parameters.values()
+    shared = inspect.signature(first.annotation).parameters
 
     @wraps(function)
     def command(**arguments: Any) -> None:
-        target = Target(**{name: arguments.pop(name) for name in shared})
+        target = first.annotation(**{name: arguments.pop(name) for name in shared})
         try:
             trio.run(partial(function, target, **arguments))
         except BaseExceptionGroup as group:

@@ -16,7 +16,7 @@ from trio_nsqd import values
 from trio_nsqd.cli.api import Api, Refusal, api_of
 from trio_nsqd.cli.errors import ToolError, UsageError, checked
 from trio_nsqd.cli.progress import Progress, progress_bar, size_of_file
-from trio_nsqd.cli.target import Target, tool
+from trio_nsqd.cli.target import HttpTarget, tool
 from trio_nsqd.logger import printable
 from trio_nsqd.model.dump import BadLine, End, Header, Piece, Record, encode, pieces
 
@@ -30,7 +30,7 @@ def _lost(damaged: int) -> ToolError:
 
 @tool
 async def dump(
-    target: Target,
+    target: HttpTarget,
     topic: Annotated[str | None, typer.Option(metavar="NAME", help="Only this topic.")] = None,
     channel: Annotated[str | None, typer.Option(metavar="NAME", help="Only channels of this name.")] = None,
     state: Annotated[
@@ -148,7 +148,7 @@ def _check(file: BinaryIO, size: int) -> None:
 
 @tool
 async def load(
-    target: Target,
+    target: HttpTarget,
     path: Annotated[str, typer.Argument(metavar="FILE", help="By default standard input.", show_default=False)] = "-",
     requeue: Annotated[bool, typer.Option("--requeue", help="Make dead letters ready, with attempts reset.")] = False,
     from_line: Annotated[int, typer.Option(min=1, metavar="N", help="Go on with a load that stopped here.")] = 1,
@@ -242,7 +242,7 @@ class _Mover:
 
 @tool
 async def move(
-    target: Target,
+    target: HttpTarget,
     to: Annotated[str, typer.Option(metavar="HTTP_ADDRESS", help="The node that takes the messages.")],
     wait: Annotated[
         str, typer.Option(metavar="DURATION", help="How long consumers have to finish what is in flight.")
@@ -254,7 +254,7 @@ async def move(
     other = Api(to, target.tls_context(), "--to")
     ours, theirs = [(await api.call("GET", "/info")).get("run_id") for api in (source, other)]
     if not (ours and theirs):
-        raise ToolError(f"{to if ours else target.nsqd_http_address} is not a trio-nsqd that can take part in a move")
+        raise ToolError(f"{to if ours else target.address} is not a trio-nsqd that can take part in a move")
     if ours == theirs:
         raise ToolError(f"--to={to} is the node that is being moved")
     loader = _Loader(other)
