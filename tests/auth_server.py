@@ -20,6 +20,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, fields):
         self.server.requests.append((self.command, urlsplit(self.path).path, fields))
+        self.server.may_answer.wait()
         answer = self.server.answers.get(fields["secret"][0])
         self.send_response(200 if answer else 403)
         self.end_headers()
@@ -35,6 +36,8 @@ class AuthServer(ThreadingHTTPServer):
         self.socket = tls.wrap_socket(self.socket, server_side=True) if tls else self.socket
         self.address = f"127.0.0.1:{self.server_port}"
         self.answers, self.requests = {"s3cret": grant()}, []
+        self.may_answer = threading.Event()
+        self.may_answer.set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def server_close(self):

@@ -105,5 +105,5 @@ def test_the_commands(spawn):
     assert command("cancel", "t", "k") == (0, "dropped 2 messages; too late for 0 channels\n")
     status, text = command("cancel", "t", "k")
     assert status == 1 and "does not remember that key" in text
-    status, text = command("pub", "t", "--key=", "m")
+    status, text = command("pub", "t", "--key=" + "k" * 129, "m")
     assert status == 2 and "1 to 128 bytes" in text

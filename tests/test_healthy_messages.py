@@ -8,6 +8,8 @@ import trio
 
 from . import wire
 from .process import Client, eventually
+from .rig import exchange
+from .test_access import ask
 
 
 async def interrupt(rig, consumer, held, how):
@@ -101,6 +103,39 @@ async def test_a_silent_client_is_still_dropped_after_a_freeze(rig):
     freeze(rig, 10, [])
     await trio.sleep(2.5)
     assert consumer.closed
+
+
+async def test_an_http_request_that_came_during_a_freeze_is_answered(rig):
+    talker, silent = rig.dial_http(), rig.dial_http()
+    assert (await exchange(talker, "GET /ping")).status == 200
+    rig.nursery.start_soon(talker.send, b"POST /pub?topic=t HTTP/1.1\r\nContent-Length: 1\r\n\r\nx")
+    freeze(rig, 600, [])
+    assert (await talker.receive()).endswith(b"\r\n\r\nOK")
+    with trio.fail_after(2):
+        assert await silent.receive() == b""
+    await trio.sleep(60)
+    assert (await exchange(talker, "GET /ping")).status == 200
+
+
+async def test_a_tls_handshake_outlives_a_freeze(idle_rig, certificates):
+    rig = await idle_rig.start(**certificates.options)
+    client = rig.dial_http(secure=True)
+    await trio.sleep(1)
+    freeze(rig, 10, [])
+    await client.start_tls(certificates.context(), "localhost")
+    assert (await exchange(client, "GET /ping")).status == 200
+
+
+async def test_an_auth_answer_that_came_during_a_freeze_counts(idle_rig, auth_server):
+    rig = await idle_rig.start(auth_http_addresses=auth_server.address)
+    client = await rig.connect()
+    auth_server.may_answer.clear()
+    await client.write(b"AUTH\n" + wire.sized(b"s3cret"))
+    while not auth_server.requests:
+        await trio.sleep(0.002)
+    freeze(rig, 10, [])
+    auth_server.may_answer.set()
+    assert "permission_count" in await ask(client, b"")
 
 
 def test_a_real_freeze(spawn):

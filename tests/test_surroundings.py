@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import socket
 from contextlib import suppress
 
 import pytest
@@ -112,3 +113,12 @@ def test_a_node_without_http_is_registered(spawn, tmp_path):
         assert Client(f"127.0.0.1:{node['tcp_port']}").ask(wire.pub("t", b"x")) == "OK"
     finally:
         daemon.kill()
+
+
+async def test_a_node_without_a_tcp_port_says_why_nsqlookupd_will_not_take_it(idle_rig, caplog):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        rig = await idle_rig.start(lookupd_tcp_addresses=[f"127.0.0.1:{closed.getsockname()[1]}"])
+        await rig.restart(broadcast_tcp_port=1)
+        await rig.stop()
+    assert caplog.text.count("set --broadcast-tcp-port") == 1

@@ -28,6 +28,7 @@ from trio_nsqd.node import Node
 from trio_nsqd.offline.nsqd_import import import_nsqd
 from trio_nsqd.options import Options, StartupError
 from trio_nsqd.tcp.connection import serve_tcp
+from trio_nsqd.timeouts import Timeouts
 from trio_nsqd.version import VERSION
 
 __all__ = ["Daemon", "Options", "StartupError", "open_daemon", "open_node"]
@@ -103,12 +104,14 @@ async def _serving(
     store: Store, options: Options, ports: dict[str, int], wall_ns: Callable[[], int], selector: Selector | None
 ) -> AsyncIterator[tuple[Node, trio.Nursery]]:
     """On the way out, connections end first, and then the broker stores what they did."""
-    web = Web(options)
+    timeouts = Timeouts()
+    web = Web(options, timeouts)
     try:
         async with open_broker(store, options, wall_ns) as broker, trio.open_nursery() as nursery:
             inlet = Poller(broker.turn, broker.budget, selector) if selector else Inlet(broker.turn, broker.budget)
             nursery.start_soon(_run_inlet, inlet, broker.fuse)
-            yield Node(nursery, broker, web, inlet, ports), nursery
+            nursery.start_soon(timeouts.run)
+            yield Node(nursery, broker, web, inlet, timeouts, ports), nursery
             nursery.cancel_scope.cancel()
     finally:
         with trio.move_on_after(1, shield=True):

@@ -27,6 +27,7 @@ from trio_nsqd.net.certificates import server_context
 from trio_nsqd.net.poller import Inlet
 from trio_nsqd.net.stream import PromptStream
 from trio_nsqd.options import Options, StartupError
+from trio_nsqd.timeouts import Timeouts
 from trio_nsqd.version import NSQ_VERSION
 
 _QUIET = 60.0
@@ -41,8 +42,10 @@ class Client(Protocol):
 
 
 class Node:
-    def __init__(self, nursery: trio.Nursery, broker: Broker, web: Web, inlet: Inlet, ports: dict[str, int]) -> None:
-        self.broker, self.inlet = broker, inlet
+    def __init__(
+        self, nursery: trio.Nursery, broker: Broker, web: Web, inlet: Inlet, timeouts: Timeouts, ports: dict[str, int]
+    ) -> None:
+        self.broker, self.inlet, self.timeouts = broker, inlet, timeouts
         self.clock, self.budget, self.fuse = broker.clock, broker.budget, broker.fuse
         self.save, self.unfinished, self.dead_letters = broker.save, broker.unfinished, broker.dead_letters
         self._nursery, self._web = nursery, web
@@ -71,7 +74,7 @@ class Node:
             "topology_zone": options.topology_zone,
             "topology_region": options.topology_region,
         }
-        self.lookupds = Lookupds(nursery, broker, web, identity)
+        self.lookupds = Lookupds(nursery, broker, web, timeouts, identity)
         self.lookupds.follow(options.lookupd_tcp_addresses)
         broker.join(self.lookupds)
         broker.declare(parse_topics(options.topics))

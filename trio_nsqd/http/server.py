@@ -26,10 +26,10 @@ _SEND_SIZE = 128 << 10
 async def serve_http(node: Node, stream: PromptStream, peer: Peer, *, secure: bool = False) -> None:
     """Serve one client, and close `stream`. Whatever goes wrong outside the broker ends this connection alone."""
     try:
-        with trio.move_on_after(REQUEST_TIMEOUT) as scope, node.fuse:
+        with node.timeouts.move_on_after(REQUEST_TIMEOUT) as scope, node.fuse:
             wire = Wire(stream)
             if secure and node.tls:
-                await wire.accept_tls(node.tls, peer)
+                await wire.accept_tls(node.tls, peer, node.timeouts)
             await _Connection(node, wire, peer, scope).run()
     except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
         logger.debug("client %s: %s", peer, error)
@@ -44,10 +44,9 @@ class _Connection:
 
     def __init__(self, node: Node, wire: Wire, peer: Peer, scope: trio.CancelScope) -> None:
         self._node, self._wire, self._peer, self._scope = node, wire, peer, scope
-        self._clock, self._budget, self._fuse = node.clock, node.budget, node.fuse
+        self._clock, self._budget, self._fuse, self._timeouts = node.clock, node.budget, node.fuse, node.timeouts
         self._reader = RequestReader(node.options, peer, wire.tls)
         self._claim = Claim(node.budget, self._evict)
-        self._deadline = scope.deadline
         self._unanswered: deque[tuple[Request, Response]] = deque()
         self._parked: trio.CancelScope | None = None  # while the task leaves the sending to commits
         self._committed = Wakeup()
@@ -74,15 +73,14 @@ class _Connection:
             wire.release()
 
     def _allow(self, seconds: float) -> None:
-        deadline = self._clock.now.seconds + seconds
-        if abs(deadline - self._deadline) > 1:  # moving a deadline costs more than a small request
-            self._scope.deadline = self._deadline = deadline
+        self._timeouts.move(self._scope, self._clock.now.seconds + seconds)
 
     async def _untimed(self, wait: Wait) -> None:
         """Wait for memory or the disk. The client's time stands still."""
-        left, self._scope.deadline = self._deadline - trio.current_time(), math.inf
+        left = self._timeouts.left(self._scope)
+        self._timeouts.move(self._scope, math.inf)
         await wait()
-        self._scope.deadline = self._deadline = trio.current_time() + left
+        self._timeouts.move(self._scope, trio.current_time() + left)
 
     def _evict(self) -> None:
         logger.warning(

@@ -15,6 +15,7 @@ from trio_nsqd.integrations.web import Web, WebError
 from trio_nsqd.logger import logger
 from trio_nsqd.protocol.errors import shown
 from trio_nsqd.protocol.json import decode_like_go
+from trio_nsqd.timeouts import Timeouts
 from trio_nsqd.wakeup import Wakeup
 
 _PING_INTERVAL = 15.0
@@ -42,13 +43,13 @@ class _Channels:
 class _Link:
     """The connection to one lookupd, made again whenever it fails."""
 
-    def __init__(self, address: str, identify: bytes, broker: Broker) -> None:
+    def __init__(self, address: str, identify: bytes, broker: Broker, timeouts: Timeouts) -> None:
         self.address = address
         self.connected = False
         self.url = ""  # of its HTTP API, once it has told us
         self.tried = trio.Event()
         self.scope = trio.CancelScope()
-        self._identify, self._broker = identify, broker
+        self._identify, self._broker, self._timeouts = identify, broker, timeouts
         self._news: dict[str, bool] = {}  # the last word on each name, so that it is bounded
         self._wakeup = Wakeup()
 
@@ -76,7 +77,7 @@ class _Link:
                 await trio.sleep(delay)
 
     async def _converse(self) -> None:
-        with trio.move_on_after(_TIMEOUT) as connecting:
+        with self._timeouts.move_on_after(_TIMEOUT) as connecting:
             stream = await trio.open_tcp_stream(*values.host_and_port(self.address))
         if connecting.cancelled_caught:
             raise _Failure("cannot connect in time")
@@ -89,7 +90,7 @@ class _Link:
             nursery.start_soon(_read_replies, stream, send)  # always reading, to see a close at once
 
             async def say(commands: list[bytes]) -> bytes:
-                with trio.move_on_after(_TIMEOUT):
+                with self._timeouts.move_on_after(_TIMEOUT):
                     await stream.send_all(b"".join(commands))
                     return [await replies.receive() for _ in commands][-1]
                 raise _Failure("it does not answer (is this its TCP port?)")
@@ -135,9 +136,12 @@ async def _read_replies(stream: trio.abc.Stream, replies: trio.MemorySendChannel
 
 
 class Lookupds:
-    def __init__(self, nursery: trio.Nursery, broker: Broker, web: Web, identity: dict[str, object]) -> None:
-        self._nursery, self._broker, self._web = nursery, broker, web
+    def __init__(
+        self, nursery: trio.Nursery, broker: Broker, web: Web, timeouts: Timeouts, identity: dict[str, object]
+    ) -> None:
+        self._nursery, self._broker, self._web, self._timeouts = nursery, broker, web, timeouts
         self._identify = msgspec.json.encode(identity)
+        self._reachable = bool(identity["tcp_port"])
         self._links: dict[str, _Link] = {}
 
     @property
@@ -151,8 +155,10 @@ class Lookupds:
         links, self._links = self._links, {}
         for address in dict.fromkeys(addresses):
             if not (link := links.pop(address, None)):
+                if not self._reachable:
+                    logger.warning("nsqlookupd %s takes no node without a TCP port; set --broadcast-tcp-port", address)
                 self._web.open()
-                link = _Link(address, self._identify, self._broker)
+                link = _Link(address, self._identify, self._broker, self._timeouts)
                 self._nursery.start_soon(link.run)
             self._links[address] = link
         for link in links.values():

@@ -13,6 +13,7 @@ import trio
 from trio_nsqd.net.certificates import client_context
 from trio_nsqd.options import Options
 from trio_nsqd.protocol.json import decode_like_go
+from trio_nsqd.timeouts import Timeouts
 from trio_nsqd.version import VERSION
 
 if TYPE_CHECKING:
@@ -56,8 +57,8 @@ class _Server:
 class Web:
     """It uses httpx's transport without its client, which would log each URL and heed HTTP_PROXY."""
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, timeouts: Timeouts) -> None:
+        self._options, self._timeouts = options, timeouts
         self._transport: httpx.AsyncHTTPTransport | None = None
         self._servers: defaultdict[str, _Server] = defaultdict(_Server)  # by URL, less our query
 
@@ -92,7 +93,8 @@ class Web:
         server, queued_at = self._servers[url], trio.current_time()
         async with server.slots:
             if server.timed_out_at <= queued_at:
-                with suppress(trio.TooSlowError), trio.fail_after(self._options.http_client_request_timeout):
+                seconds = self._options.http_client_request_timeout
+                with suppress(trio.TooSlowError), self._timeouts.move_on_after(seconds):
                     return await self._ask(f"{url}{'&' if '?' in url else '?'}{query}" if query else url, kind, post)
                 server.timed_out_at = trio.current_time()
         raise WebError("it did not answer in time")

@@ -13,6 +13,7 @@ from trio_nsqd.net.stack import Stack, compression_layer
 from trio_nsqd.net.stream import RECEIVE_SIZE, PromptStream
 from trio_nsqd.net.tls import Tls
 from trio_nsqd.protocol.frames import Bytes
+from trio_nsqd.timeouts import Timeouts
 
 HANDSHAKE_TIMEOUT = 5.0
 _LINGER = 1.0
@@ -39,27 +40,27 @@ class Wire:
     async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
         """As the server, unless given the server's name."""
         tls = Tls(context, server_name)
-        with trio.move_on_after(HANDSHAKE_TIMEOUT):
-            while True:
-                try:
-                    done = tls.handshake()
-                except ssl.SSLError as error:
-                    await self.stream.send_all(tls.encode(b""))
-                    raise trio.BrokenResourceError(f"TLS handshake failed: {error}") from error
-                if flight := tls.encode(b""):
-                    await self.stream.send_all(flight)
-                if done:
-                    self.tls = tls
-                    self._stack.add(tls)
-                    return
-                if not (data := await self.stream.receive_some()):
-                    break
-                tls.feed(bytes(data))
-        raise trio.BrokenResourceError("TLS handshake was not completed")
+        while True:
+            try:
+                done = tls.handshake()
+            except ssl.SSLError as error:
+                await self.stream.send_all(tls.encode(b""))
+                raise trio.BrokenResourceError(f"TLS handshake failed: {error}") from error
+            if flight := tls.encode(b""):
+                await self.stream.send_all(flight)
+            if done:
+                self.tls = tls
+                self._stack.add(tls)
+                return
+            if not (data := await self.stream.receive_some()):
+                raise trio.BrokenResourceError("TLS handshake was not completed")
+            tls.feed(bytes(data))
 
-    async def accept_tls(self, context: ssl.SSLContext, peer: object) -> None:
+    async def accept_tls(self, context: ssl.SSLContext, peer: object, timeouts: Timeouts) -> None:
         try:
-            await self.start_tls(context)
+            with timeouts.move_on_after(HANDSHAKE_TIMEOUT):
+                return await self.start_tls(context)
+            raise trio.BrokenResourceError("TLS handshake was not completed in time")
         except trio.BrokenResourceError as error:
             # A port check that only connects and leaves is not worth a line.
             logger.log(logging.WARNING if error.__cause__ else logging.DEBUG, "client %s: %s", peer, error)

@@ -248,7 +248,7 @@ class Session:
             self._parser.take_unread()  # what was sent ahead of an upgrade must not pass for having come through it
         if upgrades.tls and tls:
             await self._pump.flush()
-            await wire.accept_tls(tls, self._peer)
+            await wire.accept_tls(tls, self._peer, self._node.timeouts)
             self._lacks_tls = False
             self._reply(frames.OK)
         if upgrades.compression:
