@@ -121,8 +121,7 @@ class Keyring:
 
     def _set_alarm(self, slack: float) -> None:
         if not self._closed:
-            # Not in the past, which the scanner would take for a freeze, and so hold up every timer.
-            self._alarm.set(max(min(self._table.next_expiry + slack, self._prune_at), trio.current_time()))
+            self._alarm.set(min(self._table.next_expiry + slack, self._prune_at))
 
     def _tidy(self, _: float) -> None:
         self._table.expire(now := self._clock.read())

@@ -1,6 +1,5 @@
 """A topic: two logs that publishers append to, and the channels that read them."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import trio
 from trio_nsqd.broker.checkpoints import Sequel
 from trio_nsqd.broker.driver import ChannelDriver
 from trio_nsqd.broker.keyring import Keyring
+from trio_nsqd.broker.reclaimer import Reclaimer
 from trio_nsqd.broker.retention import Retention
 from trio_nsqd.broker.scanner import Alarm
 from trio_nsqd.broker.services import Services
@@ -23,7 +23,6 @@ from trio_nsqd.log import loaded
 from trio_nsqd.log.committer import Commit, Committer, Refused
 from trio_nsqd.log.loaded import LoadedBatch, Parcel
 from trio_nsqd.log.reader import Reader
-from trio_nsqd.log.segments import Plan
 from trio_nsqd.log.store import StoredTopic
 from trio_nsqd.logger import logger
 from trio_nsqd.model import rows, spans
@@ -41,7 +40,6 @@ from trio_nsqd.protocol import names
 from trio_nsqd.protocol.frames import Bytes
 
 _EPHEMERAL_TIDYING = 0.05
-_PATIENCE = 4.0  # most stragglers finish by themselves, and need no copying
 
 
 @attrs.frozen
@@ -80,11 +78,11 @@ class Topic:
         self.keys_between, self.key_page_from, self.add_keys = keys.between, keys.page_from, keys.add_alone
         self.cancelling = trio.Lock()  # so that of two cancels of one key, the second does not find it
         self._alarm = Alarm(services.scanner, self._on_alarm)
+        self._reclaimer = Reclaimer(services.scanner, self.logs, self._pins, self.changed)
         self._watchers: dict[str, ChannelDriver] = {}
         self._receivers = self._watchers  # the channels that are given each message as it is committed
         self._changed_channels: dict[ChannelDriver, None] = {}
         self._dirty = False
-        self._rewrite_at = math.inf
         self._message_count = self._message_bytes = self._rejected_count = 0
         self._created_in: dict[str | None, int] = {}  # the checkpoints that first store it and its channels
         for name, channel in saved.channels.items():
@@ -361,7 +359,7 @@ class Topic:
         # What the topic has not handed off is newer than all that a channel has.
         return max(self.settings.max_bytes - (0 if channel.watching else self._waiting.bytes), 0)
 
-    # Checkpoints, and giving space back
+    # Checkpoints, and what the logs may forget
 
     def mark_created(self) -> None:
         self._created_in[None] = self._checkpoints.next
@@ -451,25 +449,7 @@ class Topic:
             history=[*self._retention.history],
             children=len(self._kept_pages) + self.keys.row_count + channel_rows,
         )
-        plans = self._plan(now)
-        return partial(self._reclaim, plans) if any(plans) else None
-
-    def _plan(self, now: Instant) -> list[Plan]:
-        if rewrite := now.seconds >= self._rewrite_at:
-            self._rewrite_at = math.inf
-        plans, unjudged = zip(*(log.plan(self._pins, rewrite=rewrite) for log in self.logs), strict=True)
-        if any(unjudged):
-            self._rewrite_at = min(self._rewrite_at, now.seconds + _PATIENCE)
-        self._alarm.set(self._rewrite_at)
-        return [*plans]
-
-    async def _reclaim(self, plans: list[Plan], stored: bool) -> None:
-        for log, plan in zip(self.logs, plans, strict=True):
-            if not stored:
-                log.give_up(plan)
-                self.changed()
-            elif not await log.carry_out(plan) and not self.deleted:
-                self._alarm.set(trio.current_time() + _PATIENCE)
+        return self._reclaimer.plan(now.seconds)
 
     # Figures
 
