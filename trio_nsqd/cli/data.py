@@ -1,7 +1,6 @@
 """`trio-nsqd check` and `export`, which work on a data folder that no daemon is using."""
 
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +9,7 @@ import trio
 import typer
 
 from trio_nsqd.cli.flags import variable
+from trio_nsqd.cli.progress import progress_of
 from trio_nsqd.logger import log_to_stderr, printable
 from trio_nsqd.options import Options, StartupError
 
@@ -25,28 +25,6 @@ _CAVEATS = {
 }
 
 
-@contextmanager
-def _progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal. Elsewhere, a line for each tenth of a job long enough to need it."""
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task(label, total=total)
-            yield lambda amount: bar.advance(task, amount)
-        return
-    done = 0
-
-    def advance(amount: int) -> None:
-        nonlocal done
-        before, done = done, done + amount
-        if total and 10 * done // total > 10 * before // total:
-            print(f"{label}: {100 * done // total}%", file=sys.stderr)
-
-    yield advance
-
-
 def check(
     data_path: DataPath = Path(),
     repair: Annotated[bool, typer.Option("--repair", help="Rebuild the state database if it is unusable.")] = False,
@@ -59,7 +37,7 @@ def check(
     log_to_stderr("error")
     with open_folder(data_path, create=False) as folder, _failing_as("check"):
         checker = Check(folder)
-        with _progress("Reading", checker.total_bytes) as progress:
+        with progress_of("Reading", checker.total_bytes) as progress:
             checker.verify(progress)
         for line in [
             *(f"note: {note}" for note in checker.notes),
@@ -92,7 +70,7 @@ def export(out: Annotated[Path, typer.Argument(metavar="OUT")], data_path: DataP
         with (
             ungrouped(),
             open_folder(data_path, create=False) as folder,
-            _progress("Exporting", None) as progress,
+            progress_of("Exporting", None) as progress,
         ):
             async with open_store(folder, Options(), writing=False) as store:
                 job = Export(store, out, progress)

@@ -2,7 +2,7 @@
 
 import secrets
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 
 from xxhash import xxh3_64, xxh3_64_intdigest
@@ -100,7 +100,3 @@ class RecordFile:
             if kept:
                 disk.sync(name)  # the original may soon be deleted
         return name if kept else None
-
-
-def size_of(chunks: Sequence[Bytes]) -> int:
-    return sum(map(len, chunks))

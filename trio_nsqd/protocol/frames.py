@@ -13,7 +13,7 @@ RESPONSE, ERROR, MESSAGE = range(3)
 FRAME = struct.Struct(">II")
 MESSAGE_HEAD = struct.Struct(">IIqH16s")  # size, type, timestamp in ns, attempts, ID
 HEAD_SIZE = MESSAGE_HEAD.size
-TIMESTAMP_AT, ATTEMPTS_AT, ID_AT = 8, 16, 18
+TIMESTAMP_AT, ATTEMPTS_AT = 8, 16
 MAX_ATTEMPTS = 32767  # Python's and JavaScript's clients read the field as signed
 
 _ID_PAGE = 4096

@@ -28,6 +28,7 @@ async def received(tcp_address: str, http_address: str, topic: str, options: Con
     where = {"topic": check_name("topic", topic), "channel": channel}
     watching: ConnectionOptions = {**options, "identify": {"watch_only": True}, "fail_fast": True}
     bodies: dict[tuple[int, str], bytes] = {}
+    # It is plain HTTP, so `verify=False` only spares loading the authorities.
     async with httpx.AsyncClient(base_url=f"http://{http_address}", trust_env=False, verify=False) as http:
         if not await _call(http, "GET", "/topic/peek", topic=topic, limit=1):
             return []
