@@ -84,3 +84,9 @@ async def test_a_transfer_encoding_that_we_cannot_undo_is_refused(rig, codings, 
     await stream.send(f"POST /pub?topic=t HTTP/1.1\r\n{fields}Host: a\r\n\r\n1\r\nx\r\n0\r\n\r\n".encode())
     assert int((await stream.receive()).split()[1]) == status
     assert bool(await rig.topics()) == (status == 200)
+
+
+def test_a_trusted_network_with_no_auth_server_is_not_taken_for_a_guard(spawn, auth_server, tmp_path):
+    warning, flag = "callers outside --http-trusted-cidr may also", "--http-trusted-cidr=10.0.0.0/8"
+    assert warning in spawn(flag).log
+    assert warning not in spawn(flag, f"--auth-http-address={auth_server.address}", data=tmp_path / "other").log

@@ -171,6 +171,8 @@ async def open_daemon(
     logger.info("trio-nsqd %s, node %d, --ack=%s", VERSION, options.node_id, options.ack)
     if options.log_level != "info":  # else the logger's level is the program's business
         set_level(options.log_level)
+    if options.http_trusted_cidr and not options.auth_http_addresses:
+        logger.warning("without --auth-http-address, callers outside --http-trusted-cidr may also administer this node")
     check_tls_files(options)  # a start that is going to fail must not import nsqd's data first
     parse_topics(options.topics)
     with ungrouped():

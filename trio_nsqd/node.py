@@ -129,7 +129,7 @@ class Node:
 
     def drain(self) -> None:
         if not self.drain_requested.is_set():  # a move also refuses publishes, but does not stop the daemon
-            logger.info("draining: refusing publishes, and stopping once consumers have finished")
+            logger.info("draining: refusing publishes, and waiting for consumers to finish")
             self.broker.drain()
             self.drain_requested.set()
 

@@ -14,7 +14,7 @@ function showHealth(state, tone, explanation = "") {
 }
 
 export function showSnapshot({ stats, dead }) {
-  const draining = stats.draining ? "The daemon refuses publishes, and will exit once consumers have finished." : "";
+  const draining = stats.draining ? "The daemon refuses publishes, while it is drained or moved." : "";
   if (stats.health !== "OK") {
     const problem = sentence(stats.health.replace("NOK - ", ""));
     showHealth("Unhealthy", "bad", `${problem} ${draining || "Publishes fail until that is fixed."}`);
