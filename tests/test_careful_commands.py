@@ -4,7 +4,6 @@ import base64
 import json
 import os
 import sqlite3
-import subprocess
 from contextlib import closing
 from datetime import UTC, datetime
 
@@ -15,7 +14,7 @@ from trio_nsqd.http.guard import Access
 from trio_nsqd.http.routes import ROUTES
 
 from . import wire
-from .process import COMMAND, eventually, run
+from .process import eventually, run
 
 C = "topic=t&channel=c"
 
@@ -203,22 +202,6 @@ def test_commands_page_through_and_say_when_they_stop_short(spawn):
         b"would replay 0, and skip 1\n"
     )
     assert daemon.channel()["depth"] == 1
-
-
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
-def test_output_to_a_full_disk_is_one_line_and_a_failure(spawn):
-    daemon = with_dead_letters(spawn, 3)
-
-    def fails(*arguments):
-        with open("/dev/full", "wb") as full:
-            done = subprocess.run([*COMMAND, *arguments], stdout=full, stderr=subprocess.PIPE, timeout=60)
-        said = done.stderr.splitlines()[-1]
-        assert done.returncode == 1 and said.startswith(b"trio-nsqd: ") and said.endswith(b"No space left on device")
-
-    fails("peek", "t", "c", "--state=dead", daemon.http_flag)
-    fails("stat", "--interval=1ms", daemon.http_flag)
-    daemon.stop()
-    fails("check", f"--data-path={daemon.data}")
 
 
 def test_a_drain_names_dead_letters_and_an_export_resets_their_attempts(spawn, tmp_path):

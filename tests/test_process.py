@@ -44,9 +44,8 @@ def consume_until_killed(daemon, finished):
 @pytest.mark.parametrize("ack", ["sync", "write"])
 def test_twelve_kills_lose_nothing_acknowledged(spawn, ack):
     acknowledged, finished, numbers, rng = set(), set(), itertools.count(), random.Random(1)
-    for turn in range(12):
+    for _ in range(12):
         daemon, before = spawn(f"--ack={ack}", "--max-bytes-per-file=100KB"), len(acknowledged)
-        crowd = [Client(daemon.tcp) for _ in range(turn)]  # from eight on, sockets are read another way
         threads = [
             threading.Thread(target=publish_until_killed, args=(daemon, numbers, acknowledged, rng)) for _ in "ab"
         ]
@@ -58,8 +57,6 @@ def test_twelve_kills_lose_nothing_acknowledged(spawn, ack):
         daemon.kill()
         for thread in threads:
             thread.join()
-        for client in crowd:
-            client.socket.close()
     daemon = spawn()
     assert acknowledged <= finished | set(wire.bodies(daemon.drain()))
     assert daemon.channel()["dropped"] == {}

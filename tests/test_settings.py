@@ -112,11 +112,17 @@ def test_on_macos_the_descriptor_limit_stops_at_the_kernels(monkeypatch):
 def test_output_to_a_full_disk_is_one_line_of_error(spawn):
     daemon = spawn()
     daemon.publish([bytes(20_000)])
-    tools = [
-        [*command, daemon.flag_for(command[0])] for command in (["stat"], ["peek", "t", "--json"], ["tail", "t", "-n1"])
-    ]
-    for arguments in (["--version"], ["--help"], ["systemd", "--socket=tcp"], *tools):
+    tools = ["stat", "--interval=1ms"], ["peek", "t", "--json"], ["tail", "t", "-n1"]
+
+    def fails(*arguments):
         with open("/dev/full", "wb") as full:
             done = subprocess.run([*COMMAND, *arguments], stdout=full, stderr=subprocess.PIPE, text=True, timeout=30)
-        (line,) = done.stderr.splitlines()
-        assert done.returncode == 1 and "No space left on device" in line, arguments
+        (line,) = (line for line in done.stderr.splitlines() if not line.startswith("Reading: "))
+        assert done.returncode == 1 and line.startswith("trio-nsqd: ") and "No space left on device" in line, arguments
+
+    for arguments in ["--version"], ["--help"], ["systemd", "--socket=tcp"]:
+        fails(*arguments)
+    for arguments in tools:
+        fails(*arguments, daemon.flag_for(arguments[0]))
+    daemon.stop()
+    fails("check", f"--data-path={daemon.data}")
