@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from . import wire
+from . import forked, wire
 
 COMMAND = [sys.executable, "-m", "trio_nsqd"]
 ANY_PORT = [f"--{name}-address=127.0.0.1:0" for name in ("tcp", "http", "https")]
@@ -46,11 +46,16 @@ def eventually(check, timeout=15):
     return result
 
 
-def run(*arguments, stdin=b"", **options):
-    """`trio-nsqd` to its end: status, output, and errors as text."""
-    done = subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, timeout=60, **options)
-    assert b"Traceback" not in done.stderr, done.stderr.decode()
-    return done.returncode, done.stdout, done.stderr.decode()
+def run(*arguments, stdin=b"", env=None):
+    """`trio-nsqd` to its end: status, output, and errors as text. With `env`, Python itself starts under that."""
+    arguments = [*map(str, arguments)]
+    if env:
+        done = subprocess.run([*COMMAND, *arguments], input=stdin, capture_output=True, timeout=60, env=env)
+        status, output, errors = done.returncode, done.stdout, done.stderr
+    else:
+        status, output, errors = forked.run(arguments, stdin)
+    assert b"Traceback" not in errors, errors.decode()
+    return status, output, errors.decode()
 
 
 def request(address, line, body=None, headers=None):
