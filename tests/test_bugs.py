@@ -9,6 +9,7 @@ import pytest
 import trio
 
 from trio_nsqd.broker import scanner
+from trio_nsqd.broker.keyring import Keyring
 from trio_nsqd.broker.turn import Turn
 from trio_nsqd.channel.channel import Channel
 from trio_nsqd.channel.dealer import Dealer
@@ -127,6 +128,23 @@ async def test_a_bug_in_the_broker_stops_the_daemon_without_a_checkpoint(rig, pl
     await rig.start()
     await trio.sleep(5)
     assert sorted(wire.bodies(await rig.drain())) == sorted(BODIES)
+
+
+async def test_a_publish_that_a_bug_left_without_its_key_is_not_stored(rig, plant):
+    await rig.restart(ack="write")
+    first, second = await rig.connect(), await rig.connect()
+    await second.say(wire.identify(keys=True))
+    rig.disk.latency = 1
+    await first.write(wire.pub("t", b"slow"))  # it waits for a journal file, and so is written on a thread
+    while not rig.node.broker._journal.writing:
+        await trio.sleep(0.01)
+    plant(Keyring, "stage")
+    await second.write(wire.kpub("t", b"key", b"once", 0))
+    await rig.stopped.wait()
+    rig.disk.latency = 0.001
+    await rig.start()
+    await rig.ok("POST /pub?topic=t&key=key", b"once")
+    assert wire.bodies(await rig.drain()).count(b"once") == 1
 
 
 async def test_a_bug_in_a_reload_stops_the_daemon_though_its_caller_carries_on(rig, plant):

@@ -204,6 +204,7 @@ class Committer:
             await self._work.wait()
             self.task_has_work = True  # that ring may be an old one, from while the last commit ran
             while self._staged:
+                await trio.lowlevel.checkpoint_if_cancelled()  # a bug may have left a publish half staged
                 if self._takes_waiting():
                     await self._rendezvous.wait(self._commit._watchers, self._work)
                     await self._commit_slowly()
