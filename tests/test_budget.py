@@ -169,3 +169,15 @@ async def test_unread_replies_are_bounded_and_do_not_starve_a_reader(idle_rig):
     assert 0 < sum(bool(stream.incoming.data) for stream in deaf) <= budget.LIMIT // (4 << 20) + 1
     with trio.fail_after(10):
         assert len((await rig.ok(line))["messages"]) == 3
+
+
+async def test_memory_goes_back_to_the_system_only_after_it_was_short(publisher, idle_rig, monkeypatch):
+    """After each large reply would be too often: the next page of a dump would have to fault it all in again."""
+    trims = []
+    monkeypatch.setattr(budget, "_malloc_trim", trims.append)
+    assert (await idle_rig.http("GET /dump")).status == 200
+    await trio.sleep(5)
+    assert not trims
+    crowd = [publisher().start(bytes(LIMIT), pause=0.001) for _ in range(5)]
+    await trio.sleep(5)
+    assert trims and outcomes(crowd) == [(1, False)] * 5

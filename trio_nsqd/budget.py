@@ -54,9 +54,9 @@ class Budget:
 
     async def _wait(self, claim: "Claim") -> None:
         self._waiters[claim] = wakeup = Wakeup()
-        self._pressure.ring()
         try:
             while not self._admits(claim):
+                self._pressure.ring()
                 await wakeup.wait()
         finally:
             del self._waiters[claim]
