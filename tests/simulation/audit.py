@@ -38,6 +38,8 @@ class Audit:
         reply = await self.server.http(f"GET /channel/peek?topic={name}&channel={channel}&state={state}&limit=1000")
         if reply and reply.status == 200:
             claims, messages = self.model.topics[name].channels[channel].claims, reply.json["messages"]
-            assert all(claims[base64.b64decode(m["body_base64"])].finished_at is None for m in messages)
+            for body in (base64.b64decode(message["body_base64"]) for message in messages):
+                assert body in claims, f"a peek at {name}:{channel} showed {body}, which is not its own"
+                assert claims[body].finished_at is None, f"a peek showed {body} after its FIN"
             if state == "dead" and not (self.server.may_be_damaged or self.model.topics[name].lossy):
                 assert len(messages) >= counts["dead_count"]
