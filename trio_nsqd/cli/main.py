@@ -38,13 +38,13 @@ def _fail(reason: object, status: int) -> NoReturn:
 
 
 def main() -> None:
-    gc.freeze()  # else collecting the imported modules at exit takes a tenth of a short command's time
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a message body must not crash an ASCII terminal
     try:
         try:
             _run(sys.argv[1:])
         finally:
+            gc.freeze()  # else collecting the imported modules at exit takes a tenth of a short command's time
             print(end="", flush=True)  # so that output which cannot be written fails here, and not in Python's exit
     except UsageError as error:
         _fail(error, 2)
