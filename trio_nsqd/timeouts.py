@@ -16,7 +16,7 @@ class Timeouts:
 
     def __init__(self) -> None:
         self._deadlines: dict[trio.CancelScope, float] = {}
-        self._alarm, self._alarm_at = trio.CancelScope(), math.inf
+        self._alarm = trio.CancelScope()
 
     @contextmanager
     def move_on_after(self, seconds: float) -> Iterator[trio.CancelScope]:
@@ -30,8 +30,8 @@ class Timeouts:
     def move(self, scope: trio.CancelScope, deadline: float) -> None:
         """Give a block that is under way another deadline."""
         self._deadlines[scope] = deadline
-        if deadline < self._alarm_at:
-            self._alarm.deadline = self._alarm_at = deadline
+        if deadline < self._alarm.deadline:
+            self._alarm.deadline = deadline
 
     def left(self, scope: trio.CancelScope) -> float:
         return self._deadlines[scope] - trio.current_time()
@@ -41,12 +41,11 @@ class Timeouts:
             with self._alarm:
                 await trio.sleep_forever()
             now = trio.current_time()
-            await let_input_in(self._alarm_at)
+            await let_input_in(self._alarm.deadline)
             earliest = math.inf
             for scope, deadline in self._deadlines.items():
                 if deadline <= now:
                     scope.cancel()
                 elif deadline < earliest:
                     earliest = deadline
-            self._alarm_at = max(earliest, trio.current_time() + _LEAST_PAUSE)
-            self._alarm = trio.CancelScope(deadline=self._alarm_at)
+            self._alarm = trio.CancelScope(deadline=max(earliest, trio.current_time() + _LEAST_PAUSE))

@@ -254,7 +254,7 @@ async def move(
     other = Api(to, target.tls_context(), "--to")
     ours, theirs = [(await api.call("GET", "/info")).get("run_id") for api in (source, other)]
     if not (ours and theirs):
-        raise ToolError(f"{to if ours else target.address} is not a trio-nsqd that can take part in a move")
+        raise ToolError(f"{to if ours else source.address} is not a trio-nsqd that can take part in a move")
     if ours == theirs:
         raise ToolError(f"--to={to} is the node that is being moved")
     loader = _Loader(other)
