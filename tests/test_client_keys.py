@@ -97,7 +97,7 @@ def test_the_commands(spawn):
     daemon.create("t", "c")
 
     def command(*arguments, **options):
-        status, output, errors = run(*arguments, f"--nsqd-tcp-address={daemon.tcp}", **options)
+        status, output, errors = run(*arguments, daemon.tcp_flag, **options)
         return status, output.decode() + errors
 
     assert command("pub", "t", "--key=k", "--defer=1h", stdin=b"a\r\nb\n") == (0, "")

@@ -112,17 +112,20 @@ def test_on_macos_the_descriptor_limit_stops_at_the_kernels(monkeypatch):
 def test_output_to_a_full_disk_is_one_line_of_error(spawn):
     daemon = spawn()
     daemon.publish([bytes(20_000)])
-    tools = ["stat", "--interval=1ms"], ["peek", "t", "--json"], ["tail", "t", "-n1"]
+    daemon.publish([b"short"], "small")  # so little that its write fails only at the last flush
+    tools = ["stat", "--interval=1ms"], ["peek", "t", "--json"], ["peek", "small"], ["tail", "t", "-n1"]
 
-    def fails(*arguments):
+    def lines_before_the_error(*arguments):
         with open("/dev/full", "wb") as full:
             done = subprocess.run([*COMMAND, *arguments], stdout=full, stderr=subprocess.PIPE, text=True, timeout=30)
-        (line,) = (line for line in done.stderr.splitlines() if not line.startswith("Reading: "))
-        assert done.returncode == 1 and line.startswith("trio-nsqd: ") and "No space left on device" in line, arguments
+        *before, said = done.stderr.splitlines()
+        assert done.returncode == 1 and said.startswith("trio-nsqd: ") and said.endswith("No space left on device")
+        return before
 
     for arguments in ["--version"], ["--help"], ["systemd", "--socket=tcp"]:
-        fails(*arguments)
+        assert not lines_before_the_error(*arguments), arguments
     for arguments in tools:
-        fails(*arguments, daemon.flag_for(arguments[0]))
+        assert not lines_before_the_error(*arguments, daemon.flag_for(arguments[0])), arguments
     daemon.stop()
-    fails("check", f"--data-path={daemon.data}")
+    progress = lines_before_the_error("check", f"--data-path={daemon.data}")
+    assert all(line.startswith("Reading: ") for line in progress)

@@ -89,6 +89,7 @@ def test_a_flag_beats_a_variable_beats_the_default(monkeypatch):
         ("peek t -n1 --limit=2", "--limit is given more than once"),
         ("check --data-path=a --data-path=b", "--data-path is given more than once"),
         ("dead t c --empty --id=", "--id is given an empty value"),
+        ("pub t body --key=", "--key is given an empty value"),
         ("tail t --channel=", "--channel is given an empty value"),
         ("pub t body --tls-root-ca-file=", "--tls-root-ca-file is given an empty value"),
         ("stat --nsqd-http-address=", "--nsqd-http-address is given an empty value"),
